@@ -1,0 +1,51 @@
+"""The one interface to every engine. A backend only moves tensors and runs a graph."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from edge_cil_runtime.model.exports import Export
+from edge_cil_runtime.model.manifest import Network
+from edge_cil_runtime.threads import cores
+
+MAX_LANES = 8
+
+
+@dataclass(frozen=True)
+class Graph:
+    """An export, and where its files lie."""
+
+    network: Network
+    export: Export
+    folder: Path
+    cache: Path  # for what a backend compiles; it may not exist yet, or not be writable
+
+    def path(self, suffix: str) -> Path:
+        return self.export.path(self.folder, suffix)
+
+
+class Backend(ABC):
+    name: str
+    lanes = 1  # how many threads may call `embed` at once
+
+    def __init__(self, network: Network, precision: str) -> None:
+        self.network, self.precision = network, precision
+        self.no_adapter = np.zeros(network.adapter_shape, np.float32)
+
+    @abstractmethod
+    def embed(self, pixels: np.ndarray, norms: np.ndarray, adapters: Sequence[np.ndarray | None]) -> np.ndarray:
+        """One picture [size, size, 3] uint8, once through each adapter (None: through none), as [adapters, width].
+
+        `norms` and adapters are float32 and never changed in place, so a backend may skip uploading the same object.
+        """
+
+    def close(self) -> None:  # noqa: B027 (most backends hold nothing that the garbage collector cannot free)
+        """Give back what the engine holds."""
+
+
+def cpu_lanes(parallel: bool) -> int:
+    """A frame on each core gives more frames a second than all cores on each frame, which answers soonest."""
+    return min(cores(), MAX_LANES) if parallel else 1

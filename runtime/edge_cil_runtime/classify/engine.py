@@ -1,0 +1,73 @@
+"""A backend shared between threads, answering frames within a deadline."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+
+from edge_cil_runtime.backends.base import Backend
+from edge_cil_runtime.classify.budget import PassCost
+from edge_cil_runtime.classify.classifier import Answer, Classifier
+from edge_cil_runtime.errors import EdgeCilError
+
+
+@dataclass(frozen=True)
+class View:
+    """A frame as the network is to see it. LayerNorm values of None are the stored ones."""
+
+    pixels: np.ndarray
+    norms: np.ndarray | None = None
+
+
+class Engine:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.cost = PassCost()
+        self._lanes = threading.Semaphore(backend.lanes)
+        self._queue = threading.Lock()
+
+    def embed(self, pixels: np.ndarray, norms: np.ndarray, adapters: Sequence[np.ndarray | None]) -> np.ndarray:
+        with self._turn():
+            return self._timed(pixels, norms, adapters)
+
+    def answer(
+        self, classifier: Classifier, view: View, top_k: int, deadline: float | None = None, urgent: bool = False
+    ) -> Answer:
+        """An urgent frame keeps the backend for all its passes. Other callers give way after each."""
+        embed = self._timed if urgent else self.embed
+        norms = classifier.norms if view.norms is None else view.norms
+
+        def adapter_passes(adapters: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+            affordable = adapters[: self.cost.affordable(len(adapters), deadline)]
+            return list(embed(view.pixels, norms, affordable)) if affordable else []
+
+        turn: AbstractContextManager[None] = self._turn() if urgent else nullcontext()
+        with turn:
+            [first] = embed(view.pixels, norms, [classifier.first_adapter])
+            return classifier.answer(first, top_k, adapter_passes)
+
+    def close(self) -> None:
+        with self._turn():
+            self.backend.close()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        # A thread that has just finished must queue behind one that is waiting, or it could starve the camera.
+        with self._queue:
+            self._lanes.acquire()
+        try:
+            yield
+        finally:
+            self._lanes.release()
+
+    def _timed(self, pixels: np.ndarray, norms: np.ndarray, adapters: Sequence[np.ndarray | None]) -> np.ndarray:
+        started = time.perf_counter()
+        embeddings = self.backend.embed(pixels, norms, adapters)
+        self.cost.record((time.perf_counter() - started) / len(adapters))
+        if not np.isfinite(embeddings).all():
+            name = f"{self.backend.name} {self.backend.precision}"
+            raise EdgeCilError(f"the {name} engine overflowed; export the model with --precision fp32")
+        return embeddings

@@ -1,0 +1,79 @@
+"""Fitting a head to stored embeddings, and calibrating it on those that it was not fitted to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from edge_cil_runtime.classify.heads import Head, softmax, unit, whitened_head
+
+FOLDS = 3
+CALIBRATION_PHOTOS = 1000
+PRIOR_SCALE = 12.0  # for a model with too few photos to hold any out
+# Photos of a class are often near twins, which flatters held-out ones: the next day's are harder.
+MAX_WHITENED_SCALE = 25.0
+MAX_PLAIN_SCALE = 60.0
+
+
+@dataclass(frozen=True)
+class Fit:
+    head: Head
+    embeddings: np.ndarray  # [photos, width], class by class
+    labels: np.ndarray  # [photos]
+    folds: np.ndarray  # [photos]; -1 for the only photo of its class
+    fold_heads: Sequence[Head]
+
+    def held_out(self, rows: np.ndarray) -> np.ndarray:
+        """[rows, classes]: each photo's cosines under a head that has not seen it. Its fold must not be -1."""
+        cosines = np.empty((len(rows), self.labels[-1] + 1), np.float32)
+        for fold, head in enumerate(self.fold_heads):
+            chosen = self.folds[rows] == fold
+            cosines[chosen] = head.cosines(self.embeddings[rows[chosen]])
+        return cosines
+
+
+def fit_head(classes: Sequence[np.ndarray], whiten: bool) -> Fit:
+    """`classes` holds each class's embeddings. The result depends on nothing else, so forgetting is exact."""
+    counts = np.array([len(embeddings) for embeddings in classes])
+    starts = np.cumsum(counts) - counts
+    embeddings, labels = np.concatenate(classes), np.repeat(np.arange(len(classes)), counts)
+    folds = np.where(counts[labels] > 1, (np.arange(len(labels)) - starts[labels]) % FOLDS, -1)
+    points = unit(embeddings) if whiten else embeddings
+    means = class_sums(points, labels, len(classes)) / counts[:, None].astype(np.float32)
+    residuals = [points[folds == fold] - means[labels[folds == fold]] for fold in range(FOLDS)]
+    scatters = [fold.T @ fold if whiten else 0 for fold in residuals]
+    scatter: np.ndarray = np.sum(scatters, axis=0)
+
+    def without(fold: int) -> Head:
+        held = labels[folds == fold]
+        kept = (counts - np.bincount(held, minlength=len(classes))).astype(np.float32)[:, None]
+        shift = -class_sums(residuals[fold], held, len(classes)) / kept
+        if not whiten:
+            return Head(unit(means + shift))
+        remaining = scatter - scatters[fold] - shift.T @ (kept * shift)
+        return whitened_head(means + shift, remaining, int(kept.sum()) - len(classes))
+
+    head = whitened_head(means, scatter, len(labels) - len(classes)) if whiten else Head(unit(means))
+    fit = Fit(head, embeddings, labels, folds, [without(fold) for fold in range(FOLDS)])
+    return replace(fit, head=replace(head, scale=_best_scale(fit, MAX_WHITENED_SCALE if whiten else MAX_PLAIN_SCALE)))
+
+
+def class_sums(points: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+    """[classes, width], for ascending labels."""
+    bounds = np.searchsorted(labels, np.arange(classes + 1))
+    return np.stack([points[start:end].sum(0) for start, end in pairwise(bounds)])
+
+
+def _best_scale(fit: Fit, most: float) -> float:
+    """The scale of least held-out log-loss, under a weak prior. The loss is convex, so bisect its slope."""
+    rows = np.flatnonzero(fit.folds >= 0)
+    rows = rows[:: len(rows) // CALIBRATION_PHOTOS + 1]
+    cosines = fit.held_out(rows)
+    right = cosines[np.arange(len(rows)), fit.labels[rows]].sum()
+    low, high = 1.0, most
+    for _ in range(8):
+        scale = (low * high) ** 0.5
+        slope = scale * ((softmax(scale * cosines) * cosines).sum() - right) + 2 * np.log(scale / PRIOR_SCALE)
+        low, high = (low, scale) if slope > 0 else (scale, high)
+    return (low * high) ** 0.5

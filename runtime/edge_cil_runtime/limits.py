@@ -1,0 +1,7 @@
+"""Input beyond these is refused before any work is spent on it."""
+
+MAX_PIXELS = 120_000_000
+MAX_IMAGE_BYTES = 256 * 2**20
+MAX_TABLE_BYTES = 256 * 2**20
+MAX_NAME_LENGTH = 200
+MAX_CLASSES = 10_000

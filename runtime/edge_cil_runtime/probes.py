@@ -1,0 +1,35 @@
+"""Pictures that the code draws itself, the same on every machine."""
+
+import numpy as np
+
+PROBES = 4
+
+
+def probe_pictures(size: int) -> np.ndarray:
+    """[PROBES, size, size, 3]: overlapping discs of many sizes, which excite a network much as photos do."""
+    random = np.random.RandomState(0)  # numpy never changes this generator's sequence
+    rows, columns = np.mgrid[:size, :size]
+    pictures = np.empty((PROBES, size, size, 3), np.uint8)
+    for index, picture in enumerate(pictures):
+        tint = random.randint(0, 128, 3)
+        picture[:] = tint
+        for _ in range(6 * 3**index):
+            row, column = random.randint(0, size, 2)
+            radius = random.randint(1, 2 + size // (2 + 2 * index))
+            picture[(rows - row) ** 2 + (columns - column) ** 2 <= radius**2] = tint + random.randint(0, 128, 3)
+    return pictures
+
+
+def empty_pictures(size: int) -> np.ndarray:
+    """[16, size, size, 3]: what a covered, dazzled or failing sensor gives."""
+    random = np.random.RandomState(0)
+    colours = [(0, 0, 0), (128, 128, 128), (255, 255, 255), (200, 60, 50), (60, 170, 70), (50, 70, 200), (220, 200, 80)]
+    flat = [np.full((size, size, 3), colour) for colour in colours]
+    noisy = [
+        random.normal(level, sigma, (size, size, channels)).repeat(3 // channels, axis=2)
+        for level, sigma, channels in [
+            *[(20, 3, 3), (128, 3, 3), (60, 10, 3), (190, 10, 3), (128, 25, 3), (128, 80, 3)],
+            *[(128, 5, 1), (128, 25, 1), (128, 80, 1)],
+        ]
+    ]
+    return np.clip(flat + noisy, 0, 255).astype(np.uint8)

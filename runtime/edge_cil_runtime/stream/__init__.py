@@ -1,0 +1,1 @@
+"""Sources of frames, the frame loop and its sinks."""

@@ -1,0 +1,60 @@
+"""Frames as a camera gives them: on the clock, and only the newest."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from threading import Condition, Event, Thread
+from time import perf_counter
+
+from edge_cil_runtime.stream.frames import Frame, Notice
+
+POLL = 0.1  # seconds between looks at `stop`
+RELEASE_WAIT = 1.0  # seconds for the reader to give the camera back
+
+
+def paced(items: Iterator[Frame | Notice], stop: Event) -> Iterator[Frame | Notice]:
+    started = perf_counter()
+    for item in items:
+        if isinstance(item, Frame):
+            if stop.wait(max(0, started + item.time - perf_counter())):
+                return
+            item = replace(item, captured=perf_counter())
+        yield item
+
+
+def newest(items: Iterator[Frame | Notice], stop: Event) -> Iterator[Frame | Notice]:
+    """Read on a thread of its own. Whatever comes next replaces a frame that is still waiting."""
+    waiting: deque[Frame | Notice | BaseException | None] = deque(maxlen=100)
+    arrived = Condition()
+
+    def offer(item: Frame | Notice | BaseException | None) -> None:
+        with arrived:
+            if isinstance(item, Frame | dict) and waiting and isinstance(waiting[-1], Frame):
+                waiting.pop()
+            waiting.append(item)
+            arrived.notify()
+
+    def read() -> None:
+        try:
+            for item in items:
+                offer(item)
+            offer(None)
+        except Exception as error:
+            offer(error)
+
+    reader = Thread(target=read, name="reader", daemon=True)
+    reader.start()
+    try:
+        while not stop.is_set():
+            with arrived:
+                if not arrived.wait_for(lambda: waiting, POLL):
+                    continue
+                item = waiting.popleft()
+            if item is None:
+                return
+            if isinstance(item, BaseException):
+                raise item
+            yield item
+    finally:
+        stop.set()
+        reader.join(RELEASE_WAIT)

@@ -1,0 +1,198 @@
+"""The frame loop."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from threading import Event, Thread
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from edge_cil_runtime.adapt.base import Adaptation
+from edge_cil_runtime.classify.classifier import Answer
+from edge_cil_runtime.classify.prediction import Prediction
+from edge_cil_runtime.classify.preprocess import decode, to_pixels
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.images import open_image
+from edge_cil_runtime.settings import StreamSettings
+from edge_cil_runtime.stream.frames import Frame, Notice, Region, Shot, Source
+from edge_cil_runtime.stream.live import newest, paced
+from edge_cil_runtime.stream.reuse import Stillness
+from edge_cil_runtime.stream.sinks import Sink
+from edge_cil_runtime.stream.smoothing import Smoother
+from edge_cil_runtime.threads import ordered_map
+
+if TYPE_CHECKING:
+    from edge_cil_runtime.loaded import Model
+
+log = logging.getLogger("edge_cil")
+
+AHEAD = 8  # frames of a file in flight; the same on every machine, so that adaptation repeats
+WATCH_INTERVAL = 0.2  # seconds between looks for a new revision
+SPARE_PASSES = 2  # without a budget, a frame and the rest after it take this many passes while a step is under way
+
+Roi = tuple[float, float, float, float]
+
+
+class Stream:
+    """Iterate over it once for its predictions. Each also goes to every sink, as does each notice."""
+
+    def __init__(
+        self, model: "Model", source: Source, settings: StreamSettings, adaptation: Adaptation, roi: Roi | None = None
+    ) -> None:
+        self.model, self.source, self.settings, self.adaptation = model, source, settings, adaptation
+        self.sinks: list[Sink] = []
+        self.region: Region | None = None  # may be set while it runs
+        self.counts: Counter[str] = Counter()  # answered, reused, missed, dropped
+        self.live = source.kind == "camera" or settings.realtime
+        self._roi = roi
+        self._stop = Event()
+        self._notices: list[Notice] = []
+        self._unreadable: list[str] = []
+        self._stillness = Stillness() if settings.reuse and source.kind != "folder" else None
+        self._smoother = Smoother() if settings.smooth and source.kind != "folder" else None
+        self.parallel = not self.live and model.settings.budget_ms is None
+
+    def stop(self) -> None:
+        """End the stream after the frames under way. Any thread or signal handler may call it."""
+        self._stop.set()
+
+    def __iter__(self) -> Iterator[Prediction]:
+        return (prediction for _, prediction in self.results())
+
+    def results(self) -> Iterator[tuple[Shot, Prediction]]:
+        """Unreadable files do not stop a folder; they are raised together at its end."""
+        engine = self.model.warm_up(self.parallel)
+        with ExitStack() as stack:
+            for sink in self.sinks:
+                stack.enter_context(closing(sink))
+            stack.enter_context(closing(self.adaptation))
+            stack.callback(self.stop)
+            Thread(target=self._watch, name="revisions", daemon=True).start()
+            last: Answer | None = None
+            for shot in self._answered(engine.backend.lanes):
+                if shot.error:
+                    self._notify({"event": "unreadable", "message": str(shot.error)})
+                    continue
+                last = shot.answer or last
+                assert last is not None
+                if shot.answer:
+                    self.adaptation.observe(shot)
+                prediction = self._predict(shot, last)
+                self._pass_on_notices()
+                for sink in self.sinks:
+                    sink.answer(shot, prediction)
+                answered = perf_counter()
+                yield shot, prediction
+                if self.live:
+                    allowed = self.model.budget or SPARE_PASSES * engine.cost.typical
+                    self.adaptation.rest(allowed - shot.seconds - (perf_counter() - answered))
+        if self._unreadable:
+            raise EdgeCilError("\n".join(self._unreadable))
+
+    def _answered(self, lanes: int) -> Iterator[Shot]:
+        items = self.source.read(self._stop)
+        if self.live:
+            items = newest(items if self.source.kind == "camera" else paced(items, self._stop), self._stop)
+            return map(self._answer, self.adaptation.viewed(map(self._prepare, self._shots(items))))
+        shots = self.adaptation.viewed(ordered_map(self._prepare, self._shots(items), min(lanes, 4), AHEAD // 2))
+        return ordered_map(self._answer, shots, lanes, AHEAD) if self.parallel else map(self._answer, shots)
+
+    def _shots(self, items: Iterable[Frame | Notice]) -> Iterator[Shot]:
+        expected = 0
+        for item in items:
+            if self._stop.is_set():
+                return
+            if not isinstance(item, Frame):
+                self._notify(item)
+                if self._smoother and self.live:
+                    self._smoother.reset()
+                continue
+            started = perf_counter()
+            self.counts["dropped"] += item.index - expected
+            expected = item.index + 1
+            if self._roi and isinstance(item.picture, np.ndarray):
+                self.region, self._roi = Region.of(self._roi, _size(item.picture)), None
+            shot = Shot(item, self.region)
+            if self._stillness and isinstance(item.picture, np.ndarray):
+                shot.reused = self._stillness.unchanged(_crop(item.picture, shot.region), item.time)
+            shot.seconds = perf_counter() - started
+            yield shot
+
+    def _prepare(self, shot: Shot) -> Shot:
+        if shot.reused:
+            return shot
+        started, picture = perf_counter(), shot.frame.picture
+        preprocessing = self.model.classifier.manifest.network.preprocessing
+        try:
+            if isinstance(picture, np.ndarray):
+                image = open_image(_crop(picture, shot.region))
+            elif self._roi or shot.region:
+                image = open_image(picture)
+                shot.region = shot.region or Region.of(self._roi or (0, 0, 1, 1), image.size)
+                image = image.crop(shot.region.box(image.size))
+            else:
+                image = decode(picture, preprocessing)
+            shot.pixels = to_pixels(image, preprocessing)
+        except EdgeCilError as error:
+            shot.error = error
+        shot.seconds += perf_counter() - started
+        return shot
+
+    def _answer(self, shot: Shot) -> Shot:
+        if shot.view:
+            started = perf_counter()
+            shot.answer = self.model.answer(shot.view, started - shot.seconds, self.parallel, urgent=True)
+            shot.seconds += perf_counter() - started
+        return shot
+
+    def _predict(self, shot: Shot, answer: Answer) -> Prediction:
+        frame = shot.frame
+        prediction = replace(
+            self.model.describe(answer, frame.source, shot.seconds),
+            passes=0 if shot.reused else answer.passes,
+            frame=frame.index,
+            time=round(frame.time, 4),
+            age_ms=round(1000 * (perf_counter() - frame.captured), 3),
+            drift=round(self.adaptation.drift, 3),
+            adaptation=self.adaptation.state,
+        )
+        self.counts.update(answered=1, reused=shot.reused, missed=bool(prediction.missed))
+        return self._smoother.settle(prediction, answer.embedding) if self._smoother else prediction
+
+    def _notify(self, notice: Notice) -> None:
+        if notice["event"] == "unreadable":
+            self._unreadable.append(notice["message"])
+        else:
+            log.warning("%s", notice["message"])
+        for sink in self.sinks:
+            sink.notice(notice)
+
+    def _pass_on_notices(self) -> None:
+        for notices in (self._notices, self.adaptation.notices, *(sink.notices for sink in self.sinks)):
+            while notices:
+                self._notify(notices.pop(0))
+
+    def _watch(self) -> None:
+        """Load each new revision beside the loop, so that no frame waits for it."""
+        failure = ""
+        while not self._stop.wait(WATCH_INTERVAL):
+            try:
+                self.model.refresh()
+            except EdgeCilError as error:
+                if failure != (failure := str(error)):
+                    self._notices.append({"event": "model_unreadable", "message": f"keeping the loaded model: {error}"})
+
+
+def _size(picture: np.ndarray) -> tuple[int, int]:
+    return picture.shape[1], picture.shape[0]
+
+
+def _crop(picture: np.ndarray, region: Region | None) -> np.ndarray:
+    if region is None:
+        return picture
+    left, top, right, bottom = region.box(_size(picture))
+    return picture[top:bottom, left:right]

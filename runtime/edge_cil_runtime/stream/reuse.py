@@ -1,0 +1,40 @@
+"""Whether anything in the picture has changed since the last answer."""
+
+import numpy as np
+
+from edge_cil_runtime.stream.opencv import opencv
+
+MAX_AGE = 0.5  # seconds
+CELL = 8  # a 16 px patch always covers one whole cell, wherever it lies
+QUIET, NOISY = 10, 24  # the least and the most grey levels by which a cell may differ and still be the same
+NOISE_REACH = 8  # times the median difference, which Gaussian noise all but never exceeds
+LIGHT = 2.0  # grey levels by which the whole picture may brighten or darken
+
+
+class Stillness:
+    """Compares with the frame that was answered, not the one before, so that slow changes add up."""
+
+    def __init__(self) -> None:
+        self._answered: np.ndarray | None = None
+        self._answered_at = 0.0
+
+    def unchanged(self, picture: np.ndarray, time: float) -> bool:
+        """If not, this frame is taken as the next to be answered."""
+        cells = _cell_means(picture)
+        if self._answered is not None and cells.shape == self._answered.shape and time - self._answered_at < MAX_AGE:
+            signed = cells - self._answered
+            difference = np.abs(signed)
+            allowed = np.clip(NOISE_REACH * np.median(difference[::2, ::2]), QUIET, NOISY)
+            if difference.max() <= allowed and abs(signed.mean()) <= LIGHT:
+                return True
+        self._answered, self._answered_at = cells, time
+        return False
+
+
+def _cell_means(picture: np.ndarray) -> np.ndarray:
+    cv2 = opencv()
+    # Three halvings are much faster than one resize by eight, and in a small picture fewer of them keep its detail.
+    for _ in range(min(CELL, max(1, min(picture.shape[:2]) // 28)).bit_length() - 1):
+        height, width = picture.shape[0] // 2, picture.shape[1] // 2
+        picture = cv2.resize(picture[: 2 * height, : 2 * width], (width, height), interpolation=cv2.INTER_AREA)
+    return picture.astype(np.int16)

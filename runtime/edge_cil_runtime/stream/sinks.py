@@ -1,0 +1,112 @@
+"""Where answers go."""
+
+import json
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from queue import Full, Queue
+from threading import Thread
+from typing import Any
+
+from edge_cil_runtime.classify.prediction import Prediction
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.stream.frames import Notice, Shot
+
+CLOSE_WAIT = 5.0  # seconds that a stalled sink may hold up the end of a live run
+
+
+class Sink:
+    """Called on the frame loop's thread, so it must be quick, or be wrapped in `Background`."""
+
+    def __init__(self) -> None:
+        self.notices: list[Notice] = []  # its own, which the loop takes away
+
+    def answer(self, shot: Shot, prediction: Prediction) -> None:
+        pass
+
+    def notice(self, notice: Notice) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class JsonLines(Sink):
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        self._name = path
+        if path != "-":
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+        # Unbuffered: a line is out as soon as it is written, and a full disk leaves nothing to fail again at the end.
+        self._file = open(sys.stdout.fileno() if path == "-" else path, "wb", 0, closefd=path != "-")  # noqa: SIM115
+
+    def answer(self, shot: Shot, prediction: Prediction) -> None:
+        self.notice(prediction.to_dict())
+
+    def notice(self, notice: dict[str, Any]) -> None:
+        line = json.dumps(notice).encode() + b"\n"
+        try:
+            while line:
+                line = line[self._file.write(line) :]
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise EdgeCilError(f"cannot write {self._name}: {error.strerror}") from error
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Background(Sink):
+    """Runs a sink on its own thread. Behind a live source it drops what it cannot take, and outlives its errors."""
+
+    def __init__(self, sink: Sink, live: bool, backlog: int, pictures: bool = True) -> None:
+        """Without `pictures`, the backlog holds no frames, and so can be long."""
+        super().__init__()
+        self._sink, self._live, self._pictures = sink, live, pictures
+        self._calls: Queue[tuple[Callable[..., None], tuple[Any, ...]] | None] = Queue(backlog)
+        self._error: Exception | None = None
+        self._dropping = False
+        self.notices = sink.notices
+        self._thread = Thread(target=self._drain, name=type(sink).__name__, daemon=True)
+        self._thread.start()
+
+    def answer(self, shot: Shot, prediction: Prediction) -> None:
+        self._offer(self._sink.answer, shot if self._pictures else None, prediction)
+
+    def notice(self, notice: Notice) -> None:
+        self._offer(self._sink.notice, notice)
+
+    def close(self) -> None:
+        wait = CLOSE_WAIT if self._live else None
+        with suppress(Full):
+            self._calls.put(None, timeout=wait)
+            self._thread.join(wait)
+        if self._error:
+            raise self._error
+
+    def _offer(self, call: Callable[..., None], *arguments: Any) -> None:
+        if self._error and (not self._live or isinstance(self._error, BrokenPipeError)):
+            raise self._error
+        try:
+            self._calls.put((call, arguments), block=not self._live)
+        except Full:
+            if not self._dropping:
+                self._dropping = True
+                self.notices.append(
+                    {"event": "sink_behind", "message": f"{self._thread.name} is behind, and drops frames"}
+                )
+
+    def _drain(self) -> None:
+        while item := self._calls.get():
+            self._guarded(item[0], *item[1])
+        self._guarded(self._sink.close)
+
+    def _guarded(self, call: Callable[..., None], *arguments: Any) -> None:
+        try:
+            call(*arguments)
+        except Exception as error:  # raised on the loop's thread, at the latest when it closes this sink
+            if not self._error and self._live:
+                self.notices.append({"event": "sink_failed", "message": str(error)})
+            self._error = error

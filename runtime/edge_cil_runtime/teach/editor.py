@@ -1,0 +1,175 @@
+"""Every change to a model's classes. Each is one revision, and none needs torch."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edge_cil_runtime.classify.classifier import Classifier
+from edge_cil_runtime.classify.engine import Engine
+from edge_cil_runtime.classify.preprocess import load_pixels
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.images import ImageLike, describe, expand_folders
+from edge_cil_runtime.model.manifest import Manifest
+from edge_cil_runtime.model.names import clean_name
+from edge_cil_runtime.model.photos import Photos, photo_id
+from edge_cil_runtime.model.store import Store
+from edge_cil_runtime.teach.draft import Draft
+from edge_cil_runtime.teach.packs import read_pack, write_pack
+from edge_cil_runtime.teach.report import TeachReport, judge
+from edge_cil_runtime.threads import ordered_map
+
+
+class Editor:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._known: dict[str, Photos] = {}
+        self._mutex = threading.RLock()  # guards `_known`
+
+    def classes(self, photos: bool = False) -> list[dict[str, Any]]:
+        """Each class's name, image count and task (None without an adapter), and on request its photos' ids."""
+        with self._reading() as draft:
+            tasks: dict[str | None, int] = {task.adapter: n for n, task in enumerate(draft.manifest.tasks, 1)}
+            return [
+                {"name": entry.name, "images": entry.images, "task": tasks.get(entry.adapter)}
+                | ({"photos": draft.photos(entry).ids} if photos else {})
+                for entry in draft.manifest.classes
+            ]
+
+    def teach(
+        self,
+        name: str,
+        photos: ImageLike | Sequence[ImageLike],
+        classifier: Classifier,
+        engine: Engine,
+        dry_run: bool = False,
+    ) -> TeachReport:
+        name = clean_name(name)
+        sources = expand_folders([photos] if isinstance(photos, ImageLike) else photos)
+        if not sources:
+            raise EdgeCilError(f"there are no photos to teach {name!r} from")
+        with self._reading() as draft:
+            entry, held = draft.find(name), draft.ids(name)
+        adapter = entry.adapter if entry and entry.adapter in classifier.adapters else None
+        adapters = [classifier.first_adapter, *([classifier.adapters[adapter]] if adapter else [])]
+        preprocessing = classifier.manifest.network.preprocessing
+        embedded: dict[str, np.ndarray] = {}
+        # Embedding is the slow part, so other writers are not kept out meanwhile.
+        for pixels in ordered_map(lambda source: load_pixels(source, preprocessing), sources, 1, 2):
+            if (id_ := photo_id(pixels)) not in held and id_ not in embedded:
+                embedded[id_] = engine.embed(pixels, classifier.norms, adapters)
+        with self._reading() if dry_run else self._writing() as draft:
+            if draft.manifest.embedding_key != classifier.manifest.embedding_key:
+                raise EdgeCilError(f"{self.store.folder} was replaced by another model meanwhile; teach again")
+            before = len(draft.ids(name))
+            if embedded:
+                passes = np.stack(list(embedded.values()), axis=1)
+                draft.add(name, Photos.of(list(embedded), *passes), adapter)
+            entry, manifest = draft.entry(name), draft.refit()
+            names, added = [one.name for one in manifest.classes], entry.images - before
+            assert draft.fit is not None
+            judgement: dict[str, Any] = judge(draft.fit, names, names.index(entry.name))
+            if added and not dry_run:
+                manifest = draft.commit(f"teach {entry.name}")
+        revision = None if dry_run else manifest.revision
+        return TeachReport(entry.name, added, len(sources) - added, entry.images, revision, **judgement)
+
+    def rename(self, name: str, new_name: str) -> Manifest:
+        with self._writing() as draft:
+            entry, new_name = draft.entry(name), clean_name(new_name)
+            if draft.find(new_name) not in (None, entry):
+                raise EdgeCilError(f"there is already a class {new_name!r}; to join them, forget --move-to it")
+            draft.remove(name)
+            draft.add(new_name, draft.photos(entry), entry.adapter)
+            return draft.commit(f"rename {entry.name} to {new_name}")
+
+    def forget(self, name: str, photos: Sequence[ImageLike] = (), move_to: str | None = None) -> Manifest:
+        """Remove a class, or only some of its photos (images, or ids). `move_to` gives them to another class."""
+        with self._writing() as draft:
+            entry = draft.entry(name)
+            gone = None
+            if photos:
+                held = draft.photos(entry)
+                chosen = np.isin(held.ids, [_identify(photo, entry.name, held, draft.manifest) for photo in photos])
+                draft.replace(entry.name, held[~chosen], entry.adapter)
+                gone = held[chosen]
+            else:
+                draft.remove(name)
+            what = entry.name if gone is None else f"{len(gone)} of {entry.name}'s photos"
+            if move_to is None:
+                return draft.commit(f"forget {what}")
+            if clean_name(move_to).casefold() == entry.name.casefold():
+                raise EdgeCilError(f"these photos are already in {entry.name!r}")
+            draft.add(move_to, (draft.photos(entry) if gone is None else gone).without_adapter())
+            return draft.commit(f"move {what} to {draft.entry(move_to).name}")
+
+    def undo(self, to: int | None = None) -> Manifest:
+        """Take back the last change, or return to any revision in the history, even when the current is damaged."""
+        if not self.store.exists():
+            self.store.manifest()
+        with self.store.locked():
+            if to is None:
+                current = self.store.manifest()
+                if not current.past:
+                    raise EdgeCilError("there is nothing to undo")
+                to = current.past[-1]
+            earlier = self.store.revision(to)
+            kept = self.store.revisions()
+            return self.store.commit(
+                earlier, f"return to revision {to}", past=tuple(number for number in earlier.past if number in kept)
+            )
+
+    def history(self) -> list[dict[str, Any]]:
+        current = self.store.manifest().revision
+        return [entry for entry in self.store.changes() if entry["revision"] <= current]
+
+    def purge(self) -> Manifest:
+        """Delete every earlier revision, and with them all that was forgotten."""
+        with self._writing() as draft:
+            manifest = self.store.commit(draft.manifest, "purge the history", past=())
+            self.store.keep_only({manifest.revision})
+            return manifest
+
+    def pack(self, file: str | os.PathLike[str], names: Sequence[str] = ()) -> list[str]:
+        """Write these classes, or all, to one file."""
+        with self._reading() as draft:
+            entries = [draft.entry(name) for name in names] or draft.manifest.classes
+            classes = {entry.name: draft.photos(entry) for entry in entries}
+            write_pack(Path(file), draft.manifest, classes)
+            return list(classes)
+
+    def merge(self, file: str | os.PathLike[str]) -> dict[str, int]:
+        """Add a pack's classes. Returns how many photos each gained."""
+        with self._writing() as draft:
+            gained = {}
+            for name, photos in read_pack(Path(file), draft.manifest).items():
+                before = len(draft.ids(name))
+                draft.add(name, photos)
+                gained[draft.entry(name).name] = draft.entry(name).images - before
+            if any(gained.values()):
+                draft.commit(f"merge {len(gained)} classes")
+            return gained
+
+    @contextmanager
+    def _reading(self) -> Iterator[Draft]:
+        with self._mutex:
+            yield Draft(self.store, self.store.manifest(), self._known)
+
+    @contextmanager
+    def _writing(self) -> Iterator[Draft]:
+        if not self.store.exists():
+            self.store.manifest()  # says so, before the lock would create the folder
+        with self.store.locked(), self._reading() as draft:
+            yield draft
+
+
+def _identify(photo: ImageLike, name: str, held: Photos, manifest: Manifest) -> str:
+    if isinstance(photo, str) and photo in held.ids:
+        return photo
+    if (id_ := photo_id(load_pixels(photo, manifest.network.preprocessing))) not in held.ids:
+        raise EdgeCilError(f"{describe(photo)} is not one of the photos of {name!r}")
+    return id_
