@@ -1,0 +1,63 @@
+"""A backend's embeddings and answers on real images, against torch's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from edge_cil_runtime.backends.base import Backend
+from edge_cil_runtime.classify.classifier import Answer, Classifier
+from edge_cil_runtime.classify.engine import Engine, View
+from edge_cil_runtime.classify.heads import unit
+from edge_cil_runtime.settings import LoadSettings
+
+MIN_COSINE = 0.95
+MAX_SHIFT = 0.05  # the mean share of probability that may move between classes
+IMAGES_PER_ADAPTER = 4
+
+
+@dataclass(frozen=True)
+class Outputs:
+    answers: list[Answer]
+    adapted: Mapping[str, np.ndarray]  # by adapter: [images, width]
+    pass_ms: float
+
+
+@dataclass(frozen=True)
+class Agreement:
+    cosine: float  # the mean over images, for the first pass or the worst adapter
+    shift: float
+    same_answer: float
+
+    @property
+    def passed(self) -> bool:
+        return self.cosine >= MIN_COSINE and self.shift <= MAX_SHIFT
+
+    def __str__(self) -> str:
+        answers = f"{self.same_answer:.0%} same answers, {self.shift:.1%} of probability moved"
+        return f"cosine to torch {self.cosine:.3f}, {answers}"
+
+
+def collect(
+    backend: Backend, classifier: Classifier, pictures: np.ndarray, for_adapters: Mapping[str, np.ndarray]
+) -> Outputs:
+    engine = Engine(backend)
+    answers = [engine.answer(classifier, View(pixels), LoadSettings.top_k) for pixels in pictures]
+    adapted = {
+        digest: np.concatenate(
+            [engine.embed(pixels, classifier.norms, [classifier.adapters[digest]]) for pixels in own]
+        )
+        for digest, own in for_adapters.items()
+    }
+    return Outputs(answers, adapted, 1000 * engine.cost.typical)
+
+
+def compare(expected: Outputs, found: Outputs) -> Agreement:
+    def embeddings(outputs: Outputs) -> list[np.ndarray]:
+        return [np.stack([answer.embedding for answer in outputs.answers]), *outputs.adapted.values()]
+
+    pairs = zip(embeddings(expected), embeddings(found), strict=True)
+    cosine = min(float((unit(ours) * unit(theirs)).sum(1).mean()) for ours, theirs in pairs)
+    right, got = (np.stack([answer.probabilities for answer in outputs.answers]) for outputs in (expected, found))
+    same = (right.argmax(1) == got.argmax(1)).mean() if right.size else 1.0
+    return Agreement(cosine, float(np.abs(right - got).sum(1).mean() / 2), float(same))

@@ -1,0 +1,128 @@
+"""Build a target's graph, check it, and only then let it replace the old one."""
+
+import logging
+import tempfile
+from collections.abc import Sequence
+from contextlib import closing
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from edge_cil_export.check import IMAGES_PER_ADAPTER, Agreement, Outputs, collect, compare
+from edge_cil_export.graph import trace_graph
+from edge_cil_export.targets import TARGETS, Feed
+from edge_cil_runtime.backends import cpu_name, open_graph
+from edge_cil_runtime.backends.base import Backend, Graph
+from edge_cil_runtime.backends.proof import failed_cases, probe_errors, run_probes
+from edge_cil_runtime.backends.torch import TorchBackend
+from edge_cil_runtime.classify.classifier import Classifier
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.model.exports import Export, Precision, publish_export
+from edge_cil_runtime.model.files import write_by_digest
+from edge_cil_runtime.model.names import name_key
+from edge_cil_runtime.model.store import Store
+from edge_cil_runtime.network.vit import ViT
+from edge_cil_runtime.probes import probe_pictures
+
+log = logging.getLogger("edge_cil")
+
+SAMPLES = 160  # half to calibrate on, and half to check on
+MAX_INT8_PROBE_ERROR = 0.45  # the probes are drawings, far from what int8 was calibrated on
+
+Sample = tuple[str, np.ndarray]  # a class name, and an image's pixels
+
+
+class Exporter:
+    def __init__(self, store: Store, samples: Sequence[Sample]) -> None:
+        self.store, self.samples = store, samples
+        self.classifier = Classifier(store.manifest(), store.get)
+        self.network = self.classifier.manifest.network
+        self._torch = TorchBackend(ViT(self.network, store.get(self.network.backbone.weights)))
+
+    def export(self, target: str, precision: str, destination: Store) -> Export:
+        """With "auto", the lowest precision that passes."""
+        failure = ""
+        for attempt in self._ladder(target, precision):
+            log.info("exporting for %s in %s", target, attempt)
+            with tempfile.TemporaryDirectory() as folder:
+                export, failure = self._try(target, attempt, Path(folder))
+                if not failure:
+                    publish_export(destination, export, Path(folder))
+                    return export
+            log.warning("%s %s failed its check: %s", target, attempt, failure)
+        raise EdgeCilError(f"the {target} export failed its check ({failure}), and was not kept")
+
+    def check(self, backend: Backend) -> Agreement:
+        return compare(self._expected, self._collect(backend))
+
+    def _ladder(self, target: str, precision: str) -> list[Precision]:
+        offered = TARGETS[target].precisions
+        if precision not in ("auto", *offered):
+            raise EdgeCilError(f"{target} has no {precision} export; choose from {', '.join(offered)}")
+        if not self.samples and "int8" in offered:
+            reason = "int8 must be checked on real images, and the training images are not where they were; give --data"
+            if precision == "int8":
+                raise EdgeCilError(reason)
+            if precision == "auto":
+                log.warning("%s stays in float: %s", target, reason)
+        return [one for one in offered if precision in ("auto", one) and (self.samples or one != "int8")]
+
+    def _try(self, target: str, precision: Precision, folder: Path) -> tuple[Export, str]:
+        files = TARGETS[target].build(self._graph, self.network, precision, self._feeds())
+        export = Export(
+            target=target,
+            precision=precision,
+            network=self.network.digest(),
+            files={suffix: write_by_digest(folder, suffix, content).stem for suffix, content in files.items()},
+            references=self._references.tolist(),
+            probe_error=MAX_INT8_PROBE_ERROR / 2 if precision == "int8" else 0,
+            cpu=cpu_name(),
+        )
+        with closing(open_graph(Graph(self.network, export, folder, folder / "cache"))) as backend:
+            probed = run_probes(backend, self.classifier.norms)
+            if failed := failed_cases(probed, export):
+                return export, f"it differs from torch on {', '.join(failed)}"
+            found = self._collect(backend)
+        agreement = compare(self._expected, found)
+        if not agreement.passed:
+            return export, str(agreement)
+        log.info("%s %s: %s; %.1f ms a pass", target, precision, agreement, found.pass_ms)
+        measured = {"probe_error": float(probe_errors(probed, export).max()), "pass_ms": found.pass_ms}
+        return export.model_copy(update=measured), ""
+
+    def _feeds(self) -> list[Feed]:
+        """Every other picture passes through its class's adapter, so that the ranges suit both kinds of pass."""
+        feeds = []
+        for index, (name, pixels) in enumerate(self.samples[::2]):
+            own = self.classifier.adapters.get(self._adapter_of.get(name_key(name)) or "")
+            adapter = self.classifier.first_adapter if own is None or index % 2 else own
+            adapter = self._torch.no_adapter if adapter is None else adapter
+            feeds.append({"pixels": pixels[None], "norms": self.classifier.norms, "adapter": adapter[None]})
+        return feeds
+
+    def _collect(self, backend: Backend) -> Outputs:
+        held_out = self.samples[1::2] or self.samples
+        pictures = np.stack([x for _, x in held_out]) if held_out else probe_pictures(self.network.preprocessing.size)
+        for_adapters = {}
+        for digest in sorted(self.classifier.adapters):
+            own = [pixels for name, pixels in self.samples if self._adapter_of.get(name_key(name)) == digest]
+            for_adapters[digest] = np.stack([*own, *pictures][:IMAGES_PER_ADAPTER])
+        return collect(backend, self.classifier, pictures, for_adapters)
+
+    @cached_property
+    def _adapter_of(self) -> dict[str, str | None]:
+        return {name_key(entry.name): entry.adapter for entry in self.classifier.manifest.classes}
+
+    @cached_property
+    def _graph(self) -> onnx.ModelProto:
+        return trace_graph(self._torch.vit, self.classifier.norms)
+
+    @cached_property
+    def _references(self) -> np.ndarray:
+        return run_probes(self._torch, self.classifier.norms)
+
+    @cached_property
+    def _expected(self) -> Outputs:
+        return self._collect(self._torch)

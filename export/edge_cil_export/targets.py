@@ -1,0 +1,96 @@
+"""The graph at each target's precisions."""
+
+import logging
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from io import StringIO
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from edge_cil_runtime.model.exports import Precision
+from edge_cil_runtime.model.manifest import Network
+
+Files = dict[str, bytes]  # by suffix
+Feed = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Target:
+    precisions: tuple[Precision, ...]  # from the lowest
+    build: Callable[[onnx.ModelProto, Network, Precision, Sequence[Feed]], Files]
+
+
+def _float_products(graph: onnx.ModelProto, network: Network) -> list[str]:
+    """The products that stay in float inside an int8 graph.
+
+    An adapter's weights change between calls, so no scale suits them all. The last block's single class token costs
+    next to nothing, and every answer hangs on it.
+    """
+    kept = (
+        rf"/blocks\.\d+/MatMul_[23]|/blocks\.{network.backbone.depth - 1}/((query|project|expand|reduce)/)?MatMul(_1)?"
+    )
+    return [node.name for node in graph.graph.node if re.fullmatch(kept, node.name)]
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The quantisers draw progress on standard output, and log advice that does not apply to this graph."""
+    logging.disable(logging.WARNING)
+    try:
+        with redirect_stdout(StringIO()):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _for_onnxruntime(graph: onnx.ModelProto, network: Network, precision: Precision, _: Sequence[Feed]) -> Files:
+    if precision == "fp32":
+        return {".onnx": graph.SerializeToString()}
+    from onnxruntime.quantization import quantize_dynamic
+
+    with tempfile.TemporaryDirectory() as folder:
+        source, result = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
+        onnx.save(graph, source)
+        with _quietly():
+            quantize_dynamic(
+                source,
+                result,
+                op_types_to_quantize=["MatMul"],
+                per_channel=True,
+                reduce_range=True,  # full 8-bit weights saturate on CPUs without int8 dot products
+                nodes_to_exclude=_float_products(graph, network),
+            )
+        return {".onnx": result.read_bytes()}
+
+
+def _for_openvino(graph: onnx.ModelProto, network: Network, precision: Precision, feeds: Sequence[Feed]) -> Files:
+    import openvino
+
+    model = openvino.Core().read_model(graph.SerializeToString(), b"")
+    size = network.preprocessing.size
+    model.reshape({"pixels": [1, size, size, 3], "adapter": [1, *network.adapter_shape]})
+    if precision == "int8":
+        with _quietly():
+            import nncf
+
+            model = nncf.quantize(
+                model,
+                nncf.Dataset(feeds),
+                subset_size=len(feeds),
+                model_type=nncf.ModelType.TRANSFORMER,
+                ignored_scope=nncf.Scope(names=_float_products(graph, network)),
+            )
+    with tempfile.TemporaryDirectory() as folder:
+        openvino.save_model(model, Path(folder, "graph.xml"), compress_to_fp16=precision == "fp16")
+        return {path.suffix: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+TARGETS = {
+    "onnxruntime": Target(("int8", "fp32"), _for_onnxruntime),
+    "openvino": Target(("int8", "fp16", "fp32"), _for_openvino),
+}
