@@ -1,0 +1,101 @@
+"""The commands that answer images."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import edge_cil
+from edge_cil.cli.options import (
+    camera_option,
+    json_option,
+    model_argument,
+    print_json,
+    print_table,
+    roi_option,
+    settings_options,
+)
+from edge_cil.settings import EvalSettings, OutputSettings
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.settings import LoadSettings, PlasticSettings, StreamSettings
+
+if TYPE_CHECKING:
+    from edge_cil_runtime.stream.loop import Roi
+
+load_options = settings_options(LoadSettings, "loading")
+plastic_options = settings_options(PlasticSettings, "plastic", prefix="plastic_")
+
+
+@click.command()
+@model_argument
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path())
+@json_option
+@load_options
+def predict(model: str, paths: tuple[str, ...], as_json: bool, loading: dict[str, Any]) -> None:
+    """Classify images, or folders of them."""
+    from edge_cil.running import describe
+    from edge_cil_runtime.images import expand_folders
+    from edge_cil_runtime.loaded import Model
+    from edge_cil_runtime.stream.sources import picture_source
+
+    with Model(model, LoadSettings(**loading)) as loaded:
+        stream = loaded.stream(picture_source("images", expand_folders(paths), StreamSettings.fps))
+        stream.parallel = False  # so that each record's latency is that of a photo on its own
+        for prediction in stream:
+            if as_json:
+                print_json(prediction.as_still().to_dict())
+            else:
+                click.echo(f"{prediction.source}\t{describe(prediction)}")
+
+
+@click.command()
+@model_argument
+@camera_option
+@click.option("--source", metavar="VIDEO|FOLDER|URL|PIPELINE", help="A file, folder, stream or GStreamer pipeline.")
+@roi_option
+@load_options
+@settings_options(StreamSettings, "streaming")
+@settings_options(OutputSettings, "outputs")
+@plastic_options
+def run(
+    model: str,
+    camera: str | None,
+    source: str | None,
+    roi: "Roi | None",
+    loading: dict[str, Any],
+    streaming: dict[str, Any],
+    outputs: dict[str, Any],
+    plastic: dict[str, Any],
+) -> None:
+    """Classify a camera, a video or a folder, until it ends or Ctrl-C."""
+    from edge_cil.running import run_stream
+    from edge_cil_runtime.loaded import Model
+
+    if (camera is None) == (source is None):
+        raise click.UsageError("give either --camera or --source")
+    with Model(model, LoadSettings(**loading)) as loaded:
+        name = int(camera) if camera and camera.isdecimal() else camera or source or ""
+        run_stream(loaded.stream(name, roi, PlasticSettings(**plastic), **streaming), OutputSettings(**outputs))
+
+
+@click.command("eval")
+@model_argument
+@click.argument("data", type=click.Path())
+@json_option
+@settings_options(EvalSettings, "options")
+@load_options
+@plastic_options
+def evaluate(
+    model: str, data: str, as_json: bool, options: dict[str, Any], loading: dict[str, Any], plastic: dict[str, Any]
+) -> None:
+    """Measure accuracy, rejection and latency on labelled images."""
+    with edge_cil.load(model, **loading) as loaded:
+        if not loaded.classifier.names:
+            raise EdgeCilError(f"{model} has no classes")
+        report = edge_cil.evaluate(loaded, data, plastic=PlasticSettings(**plastic), **options)
+    if as_json:
+        return print_json(report)
+    rows: list[list[object]] = []
+    for name, value in report.items():
+        nested = value.items() if isinstance(value, dict) else [("", value)]
+        rows += [[f"{name} {part}".replace("_", " "), figure] for part, figure in nested if figure is not None]
+    print_table(["measure (shares in %)", "value"], rows)

@@ -1,0 +1,42 @@
+"""The commands that make a model."""
+
+from typing import Any
+
+import click
+
+import edge_cil
+from edge_cil.cli.options import model_argument, settings_options
+from edge_cil.training.settings import TrainSettings
+from edge_cil_export.settings import ExportSettings
+
+
+@click.command()
+@model_argument
+@click.argument("data", type=click.Path())
+@settings_options(TrainSettings, "options")
+def train(model: str, data: str, options: dict[str, Any]) -> None:
+    """Create MODEL, or add DATA's classes and images to it.
+
+    DATA is a folder with a folder of images for each class, a folder that holds train/ and test/ of that form, or a
+    CSV of path and label. A stopped run resumes when it is started again.
+    """
+    from edge_cil_runtime.model.store import Store
+
+    edge_cil.train(model, data, **options)
+    manifest = Store(model).manifest()
+    images = sum(entry.images for entry in manifest.classes)
+    click.echo(
+        f"{model}: {len(manifest.classes)} classes from {images} images, with {len(manifest.tasks)} task adapters"
+    )
+
+
+@click.command()
+@model_argument
+@settings_options(ExportSettings, "options")
+@click.option("--data", type=click.Path(), help="Images to calibrate and check on.  [default: the training images]")
+@click.option("--out", type=click.Path(), help="Write a complete, exported copy here, and leave MODEL as it is.")
+def export(model: str, data: str | None, out: str | None, options: dict[str, Any]) -> None:
+    """Export MODEL to the fast engines, each checked against torch."""
+    for exported in edge_cil.export(model, data, out, **options):
+        timing = f", {exported.pass_ms:.1f} ms a pass" if exported.pass_ms else ""
+        click.echo(f"{out or model}: {exported.target} {exported.precision}{timing}")

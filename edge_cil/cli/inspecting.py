@@ -1,0 +1,1 @@
+"""The commands that examine an installation and its speed."""

@@ -1,0 +1,156 @@
+"""A drawn conveyor belt with parts on it: photos to learn from, and a video to run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFilter
+
+from edge_cil_runtime.stream.opencv import opencv
+
+WIDTH, HEIGHT = 480, 360
+FPS = 15
+FRAMES_PER_PART = 24
+EMPTY = "empty belt"
+CANVAS = 400  # parts are drawn large, and scaled down to smooth their edges
+HOLE = (0, 0, 0, 0)
+
+Draw = ImageDraw.ImageDraw
+
+
+def _star(points: int, radii: Sequence[float]) -> list[tuple[float, float]]:
+    angles = np.linspace(0, 2 * np.pi, points * len(radii), endpoint=False)
+    return [(200 + r * np.cos(a), 200 + r * np.sin(a)) for a, r in zip(angles, [*radii] * points, strict=True)]
+
+
+def _gear(draw: Draw) -> None:
+    draw.polygon(_star(12, (145, 145, 185, 185)), "#c8a24a", "#6e5620", 5)
+    draw.circle((200, 200), 95, "#b08c38", "#6e5620", 4)
+    draw.circle((200, 200), 40, HOLE)
+
+
+def _washer(draw: Draw) -> None:
+    draw.circle((200, 200), 160, "#c3c9d0", "#737b85", 6)
+    draw.circle((200, 200), 75, HOLE, "#737b85", 6)
+
+
+def _nut(draw: Draw) -> None:
+    draw.polygon(_star(6, (165,)), "#8f98a3", "#4b525a", 7)
+    draw.circle((200, 200), 125, "#a5aeb8")
+    draw.circle((200, 200), 72, HOLE, "#4b525a", 12)
+
+
+def _bolt(draw: Draw) -> None:
+    draw.rectangle((95, 160, 375, 240), "#aab2bb")
+    for x in range(170, 372, 18):
+        draw.line((x, 156, x + 8, 244), "#545b63", 6)
+    draw.rounded_rectangle((35, 125, 105, 275), 10, "#8f98a3", "#4b525a", 5)
+
+
+def _spring(draw: Draw) -> None:
+    for x in range(45, 310, 34):
+        draw.ellipse((x, 125, x + 60, 275), None, "#cf7d4e", 11)
+
+
+def _bracket(draw: Draw) -> None:
+    draw.polygon([(80, 70), (175, 70), (175, 230), (330, 230), (330, 325), (80, 325)], "#4f86c6", "#28486e", 6)
+    for hole in ((127, 115), (127, 278), (285, 278)):
+        draw.circle(hole, 21, HOLE)
+
+
+def _fuse(draw: Draw) -> None:
+    draw.rounded_rectangle((40, 150, 360, 250), 14, "#d5dae0")
+    draw.rectangle((110, 146, 290, 254), "#c8453c")
+    draw.line((120, 200, 280, 200), "#f7e9c8", 7)
+
+
+def _key(draw: Draw) -> None:
+    draw.circle((105, 200), 80, "#4fae7b")
+    draw.polygon(
+        [(170, 175), (380, 175), (380, 255), (345, 255), (335, 222), (305, 255), (275, 222), (170, 222)], "#4fae7b"
+    )
+    draw.circle((85, 200), 28, HOLE)
+
+
+PARTS: dict[str, Callable[[Draw], None]] = {
+    "gear": _gear,
+    "washer": _washer,
+    "nut": _nut,
+    "bolt": _bolt,
+    "spring": _spring,
+    "bracket": _bracket,
+    "fuse": _fuse,
+    "key": _key,
+}
+
+
+@dataclass(frozen=True)
+class BeltFrame:
+    picture: np.ndarray
+    truth: str | None  # None while a part is only partly in view
+
+
+def write_photos(folder: Path, names: Sequence[str], count: int, seed: int = 0) -> None:
+    for name in names:
+        random = np.random.default_rng([seed, *name.encode()])
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for index in range(count):
+            part = None if name == EMPTY else _sprite(name, random)
+            picture = _scene(
+                part, WIDTH / 2 + random.uniform(-130, 130), random.uniform(0, WIDTH), random.uniform(0.85, 1.1), random
+            )
+            Image.fromarray(picture).save(folder / name / f"{index:03}.jpg", quality=90)
+
+
+def belt_frames(
+    names: Sequence[str], light: Callable[[int], float] = lambda _: 1, seed: int = 1
+) -> Iterator[BeltFrame]:
+    """Each part slides in, pauses under the camera and slides out. `light` gives a frame's brightness."""
+    random = np.random.default_rng(seed)
+    progress = np.linspace(-1, 1, FRAMES_PER_PART, endpoint=False)
+    offsets = (WIDTH / 2 + 130) * (0.25 * progress + 0.75 * progress**7)
+    for number, name in enumerate(names):
+        part = None if name == EMPTY else _sprite(name, random)
+        for step, offset in enumerate(offsets):
+            picture = _scene(part, WIDTH / 2 + offset, offset, light(number * FRAMES_PER_PART + step), random)
+            # The first frames in view are left out too: a label may take three frames to follow.
+            yield BeltFrame(picture, name if abs(offset) < 120 and step >= 6 else None)
+
+
+def write_video(path: Path, frames: Iterator[BeltFrame]) -> list[str | None]:
+    """Returns what each frame shows."""
+    cv2, truth = opencv(), []
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"MJPG"), FPS, (WIDTH, HEIGHT))
+    for frame in frames:
+        writer.write(cv2.cvtColor(frame.picture, cv2.COLOR_RGB2BGR))
+        truth.append(frame.truth)
+    writer.release()
+    return truth
+
+
+def _sprite(name: str, random: np.random.Generator) -> Image.Image:
+    sprite = Image.new("RGBA", (CANVAS, CANVAS))
+    PARTS[name](ImageDraw.Draw(sprite))
+    side = int(random.uniform(190, 240))
+    sprite = sprite.rotate(random.uniform(0, 360), Image.Resampling.BILINEAR).resize((side, side))
+    shadow = Image.new("RGBA", sprite.size)
+    shadow.putalpha(sprite.getchannel("A").point(lambda alpha: alpha // 2).filter(ImageFilter.GaussianBlur(4)))
+    return Image.alpha_composite(shadow.rotate(0, translate=(5, 6)), sprite)
+
+
+@cache
+def _rubber() -> np.ndarray:
+    rubber = np.random.default_rng(0).normal(0, 3, (HEIGHT, WIDTH, 1)) + np.array([66, 72, 78])
+    rubber[:, np.arange(WIDTH) % 60 < 3] -= 14
+    rubber[:22] = rubber[-22:] = (150, 156, 164)
+    return rubber.astype(np.uint8)
+
+
+def _scene(part: Image.Image | None, x: float, travel: float, light: float, random: np.random.Generator) -> np.ndarray:
+    scene = Image.fromarray(np.roll(_rubber(), round(travel), axis=1))
+    if part:
+        scene.paste(part, (round(x - part.width / 2), (HEIGHT - part.height) // 2), part)
+    sensor_noise = 1.5 * random.standard_normal((HEIGHT, WIDTH, 1), np.float32)
+    return (np.asarray(scene) * np.float32(light) + sensor_noise).clip(0, 255).astype(np.uint8)

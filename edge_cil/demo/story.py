@@ -1,0 +1,88 @@
+"""What the demo does, step by step, through the public API."""
+
+import math
+import shutil
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import click
+
+import edge_cil
+from edge_cil.demo.belt import EMPTY, FPS, FRAMES_PER_PART, belt_frames, write_photos, write_video
+from edge_cil.evaluation import cost
+from edge_cil_runtime.classify.prediction import Prediction
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.stream.sinks import Background
+from edge_cil_runtime.stream.video import AnnotatedVideo
+
+OLD = (EMPTY, "gear", "washer", "nut", "bolt")
+NEW = ("spring", "bracket", "fuse")
+UNTAUGHT = "key"
+PHOTOS = 14
+EPOCHS = 2
+BUDGET_PASSES = 3
+DIM = 0.12
+MARKER = ".edge-cil-demo"
+
+
+def build_model(out: Path, backbone: str) -> Path:
+    """Learn the belt's parts in two tasks, and export."""
+    if any(out.glob("*")) and not (out / MARKER).exists():
+        raise EdgeCilError(f"{out} holds other files; name a new folder with --out")
+    model = out / "model"
+    for made in (model, out / "photos"):
+        shutil.rmtree(made, ignore_errors=True)
+    out.mkdir(parents=True, exist_ok=True)
+    (out / MARKER).touch()
+    click.echo("The belt and its parts are synthetic: they are drawn here. The backbone is a real pretrained ViT.")
+    for number, names in enumerate((OLD, NEW), 1):
+        click.echo(f"Task {number}: learning {', '.join(names)} from {PHOTOS} photos each.")
+        write_photos(out / "photos" / f"task{number}", names, PHOTOS)
+        options = {"backbone": backbone} if number == 1 else {}
+        edge_cil.train(model, out / "photos" / f"task{number}", tasks=1, epochs=EPOCHS, batch_size=8, **options)
+    edge_cil.export(model)
+    return model
+
+
+def run_belt(model: Path, out: Path) -> None:
+    with edge_cil.load(model) as loaded:
+        single = sorted(loaded.predict(frame.picture).latency_ms for frame in belt_frames([EMPTY]))
+    budget = math.ceil(BUDGET_PASSES * single[len(single) // 2])
+    parts = [*OLD[1:3], NEW[0], EMPTY, *OLD[3:], *NEW[1:], UNTAUGHT]
+    truth = write_video(out / "belt.avi", belt_frames(parts))
+    with edge_cil.load(model, budget_ms=budget) as loaded:
+        backend = loaded.warm_up().backend
+        click.echo(
+            f"Running the belt at {FPS} frames/s on {backend.name} {backend.precision}, within {budget} ms a frame."
+        )
+        stream = loaded.stream(out / "belt.avi", realtime=True)
+        answers = list(stream)
+    latency = cost([answer for answer in answers if answer.passes])["latency_ms"]
+    click.echo(f"  old classes  {_accuracy(answers, truth, OLD)}")
+    click.echo(f"  new classes  {_accuracy(answers, truth, NEW)}")
+    click.echo(f"  a part that was never taught, called unknown  {_accuracy(answers, truth, [UNTAUGHT])}")
+    click.echo(
+        f"  latency  p50 {latency['p50']:.1f} ms, p95 {latency['p95']:.1f} ms; {stream.counts['missed']} frames missed"
+    )
+
+
+def dim_the_light(model: Path, out: Path) -> None:
+    bright = [*OLD[1:3], NEW[0], UNTAUGHT]
+    change = len(bright) * FRAMES_PER_PART
+    parts = [*bright, *OLD[1:], *NEW]
+    truth = write_video(out / "belt-dimmed.avi", belt_frames(parts, lambda frame: 1 if frame < change else DIM, seed=2))
+    truth[:change] = [None] * change
+    click.echo(f"Now the light drops to {DIM:.0%}.")
+    with edge_cil.load(model) as loaded:
+        for adapt, title in (("off", "without adaptation"), ("continual", "with adaptation   ")):
+            stream = loaded.stream(out / "belt-dimmed.avi", adapt=adapt)
+            if adapt == "continual":
+                stream.sinks.append(Background(AnnotatedVideo(out / "annotated.mp4", FPS), live=False, backlog=8))
+            click.echo(f"  {title}  {_accuracy(list(stream), truth, OLD + NEW)}")
+    click.echo(f"The annotated video is {out / 'annotated.mp4'}, and the model is {model}.")
+
+
+def _accuracy(answers: Iterable[Prediction], truth: Sequence[str | None], names: Sequence[str]) -> str:
+    pairs = [(answer.label, truth[answer.frame or 0]) for answer in answers if truth[answer.frame or 0] in names]
+    right = sum(label == (None if shown == UNTAUGHT else shown) for label, shown in pairs)
+    return f"{right / len(pairs):.0%} of {len(pairs)} frames" if pairs else "no frames"

@@ -1,0 +1,114 @@
+"""A timm ViT's weights in the layout of our network, proven to compute the same."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor, nn
+
+from edge_cil.training.settings import TrainSettings
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.model.manifest import Backbone, Network, Preprocessing
+from edge_cil_runtime.model.store import Arrays, Store
+from edge_cil_runtime.network.vit import ACTIVATIONS, ViT
+from edge_cil_runtime.probes import probe_pictures
+
+TOLERANCE = 1e-3  # of the embedding's length
+
+
+def import_backbone(settings: TrainSettings) -> tuple[Network, Arrays, np.ndarray]:
+    """The network, its weights and its LayerNorm values."""
+    source, name = _load(settings.backbone)
+    refusal = f"backbone {settings.backbone} is not a plain class-token ViT"
+    if not isinstance(source, VisionTransformer) or source.cls_token is None:
+        raise EdgeCilError(f"{refusal}; try {TrainSettings.backbone}")
+    try:
+        weights, norms = _convert(source)
+        network = _describe(source, name, settings, Store.name_of(weights), Store.name_of({"norms": norms}))
+        error = _difference(source, ViT(network, weights), norms)
+    except (AttributeError, RuntimeError, StopIteration) as cause:
+        raise EdgeCilError(f"{refusal}: its blocks are built differently") from cause
+    if not error < TOLERANCE:
+        raise EdgeCilError(f"{refusal}: our forward pass differs from timm's by {error:.1%}")
+    return network, weights, norms
+
+
+def _load(backbone: str) -> tuple[nn.Module, str]:
+    local = Path(backbone).is_dir()
+    try:
+        source: Any = timm.create_model(f"local-dir:{backbone}" if local else backbone, pretrained=True, num_classes=0)
+    except Exception as error:  # timm passes on whatever the hub client or a file reader raises
+        raise EdgeCilError(f"cannot load backbone {backbone}: {str(error).strip().splitlines()[0]}") from error
+    config = source.pretrained_cfg
+    return source.eval(), ".".join(filter(None, (config.get("architecture"), config.get("tag"))))
+
+
+def _convert(source: Any) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    prefix = torch.cat([tokens for tokens in (source.cls_token, source.reg_token) if tokens is not None], dim=1)
+    positions = source.pos_embed
+    if not source.no_embed_class:
+        prefix, positions = prefix + positions[:, : prefix.shape[1]], positions[:, prefix.shape[1] :]
+    weights = {"prefix": prefix, "positions": positions, **_affine("patch", source.patch_embed.proj)}
+    if isinstance(source.norm_pre, nn.LayerNorm):
+        weights |= _affine("stem", source.norm_pre)
+    layer_norms = []
+    for index, block in enumerate(source.blocks):
+        at = f"blocks.{index}"
+        for kind, fused in _affine("", block.attn.qkv).items():
+            weights |= {
+                f"{at}.{name}{kind}": x for name, x in zip(("query", "key", "value"), fused.chunk(3), strict=True)
+            }
+        weights |= _affine(f"{at}.project", block.attn.proj, getattr(block.ls1, "gamma", None))
+        weights |= _affine(f"{at}.expand", block.mlp.fc1)
+        weights |= _affine(f"{at}.reduce", block.mlp.fc2, getattr(block.ls2, "gamma", None))
+        layer_norms += [block.norm1, block.norm2]
+    norms = torch.stack([row for norm in (*layer_norms, source.norm) for row in (norm.weight, norm.bias)])
+    return {name: x.detach().contiguous().numpy() for name, x in weights.items()}, norms.detach().numpy()
+
+
+def _affine(name: str, layer: Any, layer_scale: Tensor | None = None) -> Mapping[str, Tensor]:
+    weight = layer.weight
+    bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias
+    if layer_scale is not None:
+        weight, bias = weight * layer_scale[:, None], bias * layer_scale
+    return {f"{name}.weight": weight, f"{name}.bias": bias}
+
+
+def _describe(source: Any, name: str, settings: TrainSettings, weights: str, norms: str) -> Network:
+    block, config, ramp = source.blocks[0], source.pretrained_cfg, torch.linspace(-4, 4, 33)
+    activation = next(kind for kind, act in ACTIVATIONS.items() if act(ramp).allclose(block.mlp.act(ramp), atol=1e-6))
+    backbone = Backbone.model_validate(
+        {
+            "name": name,
+            "weights": weights,
+            "norms": norms,
+            "width": source.embed_dim,
+            "depth": len(source.blocks),
+            "heads": block.attn.num_heads,
+            "eps": block.norm1.eps,
+            "activation": activation,
+        }
+    )
+    if settings.rank > backbone.width:
+        raise EdgeCilError(f"rank must be at most the backbone's width, {backbone.width}, not {settings.rank}")
+    size = source.patch_embed.img_size[0]
+    preprocessing = (
+        Preprocessing(size=size, mean=(0, 0, 0), std=(1, 1, 1), crop=0.875)
+        if settings.preprocessing == "papers"
+        else Preprocessing(size=size, mean=config["mean"], std=config["std"])
+    )
+    blocks = min(settings.blocks or backbone.depth, backbone.depth)
+    return Network(
+        backbone=backbone, preprocessing=preprocessing, tuning=settings.tuning, rank=settings.rank, blocks=blocks
+    )
+
+
+@torch.no_grad()
+def _difference(source: nn.Module, ours: ViT, norms: np.ndarray) -> float:
+    pixels = torch.from_numpy(probe_pictures(ours.network.preprocessing.size)[:2])
+    expected = source((pixels.permute(0, 3, 1, 2) - ours.mean) * ours.scale)
+    return float((ours(pixels, torch.from_numpy(norms)) - expected).norm() / expected.norm())

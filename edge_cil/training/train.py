@@ -1,0 +1,226 @@
+"""`train`: from DATA to tasks, each committed as it finishes."""
+
+import logging
+import math
+import os
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edge_cil.console import progress
+from edge_cil.data.dataset import Dataset
+from edge_cil.training.adapter import embed_batches, train_adapter
+from edge_cil.training.backbone import import_backbone
+from edge_cil.training.loader import WORKERS, plain_batches
+from edge_cil.training.settings import CLASSES_PER_TASK, RECIPES, TrainSettings
+from edge_cil_runtime.classify.preprocess import load_pixels
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.model.manifest import Manifest, Preprocessing
+from edge_cil_runtime.model.photos import Photos, photo_id
+from edge_cil_runtime.model.store import Arrays, Store
+from edge_cil_runtime.network.vit import ViT, best_device
+from edge_cil_runtime.probes import empty_pictures
+from edge_cil_runtime.teach.draft import Draft
+from edge_cil_runtime.threads import ordered_map
+
+log = logging.getLogger("edge_cil")
+
+STEP_COST = 2.2  # of training on an image, in forward passes; for the time left
+
+Images = dict[str, Path]  # by photo id
+Advance = Callable[[float], None]
+
+
+class Trainer:
+    def __init__(self, folder: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
+        """`options` holds only the `TrainSettings` that the user gave."""
+        store = self.store = Store(folder)
+        self._known: dict[str, Photos] = {}
+        self._base: Manifest | None = store.manifest() if store.exists() else None
+        method = self._base.method if self._base else options.get("method", TrainSettings.method)
+        self.settings = TrainSettings(**{**RECIPES.get(method, {}), **options, "method": options.get("method", method)})
+        self._weights: Arrays = {}
+        if self._base:
+            _check_fixed_options(self._base, options)
+            self.network = self._base.network
+            self.vit = ViT.load(store, self.network)
+            self.norms = store.get(self.network.backbone.norms)["norms"]
+        else:
+            store.check_vacant()
+            self.network, self._weights, self.norms = import_backbone(self.settings)
+            self.vit = ViT(self.network, self._weights).to(best_device())
+
+    def create(self) -> None:
+        """Start a model with no classes, unless another process just has."""
+        with self.store.locked():
+            if not self.store.exists():
+                self._commit(self._first_draft(None), None, "create")
+
+    def learn(self, dataset: Dataset, source: str | None = None) -> bool:
+        """Returns whether there was anything new."""
+        classes = scan(dataset, self.network.preprocessing)
+        known: dict[str, Images] = {}
+        if self._base:
+            draft = self._draft()
+            for name in [name for name in classes if draft.find(name)]:
+                held = draft.ids(name)
+                known[name] = {id_: path for id_, path in classes.pop(name).items() if id_ not in held}
+        known = {name: images for name, images in known.items() if images}
+        tasks = self._plan(list(classes))
+        if not known and not tasks:
+            log.info("%s already holds all of these images", self.store.folder)
+            return False
+        work = sum(map(len, known.values())) + sum(
+            len(classes[name]) * (2 + STEP_COST * self.settings.epochs if self._tunes(task, number) else 1)
+            for number, task in enumerate(tasks)
+            for name in task
+        )
+        with progress("training", work) as advance:
+            if known:
+                self._extend(known, source, advance)
+            for number, task in enumerate(tasks):
+                self._learn_task({name: classes[name] for name in task}, tasks[number + 1 :], source, advance)
+                log.info("task %d of %d is saved: %d classes", number + 1, len(tasks), len(task))
+        return True
+
+    def _plan(self, names: list[str]) -> Sequence[tuple[str, ...]]:
+        if self._base and {name for task in self._base.pending for name in task} == set(names):
+            return self._base.pending
+        count = min(len(names), self.settings.tasks or math.ceil(len(names) / CLASSES_PER_TASK - 0.4) or 1)
+        return [
+            tuple(names[index] for index in task) for task in np.array_split(range(len(names)), count or 1) if count
+        ]
+
+    def _tunes(self, task: Sequence[str], ahead: int = 0) -> bool:
+        """Whether a task gets an adapter, with that many tasks still ahead of it."""
+        if self.settings.epochs == 0:
+            return False
+        if self.settings.first_adapter and not self._base and ahead == 0:
+            return True
+        # The cascade's adapters only choose among their own classes.
+        return self.settings.method == "dpta" or (self.settings.method == "cascade" and len(task) > 1)
+
+    def _learn_task(
+        self, classes: dict[str, Images], pending: Sequence[tuple[str, ...]], source: str | None, advance: Advance
+    ) -> None:
+        adapter = None
+        if self._tunes(list(classes)):
+            paths = [path for images in classes.values() for path in images.values()]
+            labels = [label for label, images in enumerate(classes.values()) for _ in images]
+            seed = zlib.crc32("\n".join(classes).encode(), self.settings.seed)  # the same after a resume
+            adapter = train_adapter(
+                self.vit, self.norms, paths, labels, self.settings, seed, lambda images: advance(STEP_COST * images)
+            )
+        first = self._first_adapter() if self._base or not self.settings.first_adapter else adapter
+        own = adapter if self.settings.method in ("cascade", "dpta") else None
+        photos = {name: self._embed(images, first, own, advance) for name, images in classes.items()}
+        with self.store.locked():
+            draft = self._draft() if self._base else self._first_draft(first)
+            digest = None if own is None else draft.stage({"adapter": own})
+            for name in classes:
+                draft.add(name, photos[name], digest)
+            draft.update(pending=tuple(pending))
+            self._commit(draft, source, f"train {len(classes)} new classes")
+
+    def _extend(self, classes: dict[str, Images], source: str | None, advance: Advance) -> None:
+        draft, first, photos = self._draft(), self._first_adapter(), {}
+        for name, images in classes.items():
+            digest = draft.entry(name).adapter
+            photos[name] = (
+                self._embed(images, first, draft.read(digest)["adapter"] if digest else None, advance),
+                digest,
+            )
+        with self.store.locked():
+            draft = self._draft()
+            for name in classes:
+                draft.add(name, *photos[name])
+            self._commit(draft, source, f"train on more images of {len(classes)} classes")
+        log.info("added %d images to %d known classes", sum(map(len, classes.values())), len(classes))
+
+    def _embed(self, images: Images, first: np.ndarray | None, own: np.ndarray | None, advance: Advance) -> Photos:
+        def through(adapter: np.ndarray | None) -> np.ndarray:
+            batches = plain_batches(list(images.values()), self.network.preprocessing)
+            embeddings = []
+            for batch in embed_batches(self.vit, self.norms, batches, adapter):
+                embeddings.append(batch)
+                advance(len(batch))
+            return np.concatenate(embeddings)
+
+        raw = through(first)
+        return Photos.of(list(images), raw, None if own is None else raw if own is first else through(own))
+
+    def _first_adapter(self) -> np.ndarray | None:
+        return self.store.get(self._base.first_adapter)["adapter"] if self._base and self._base.first_adapter else None
+
+    def _draft(self) -> Draft:
+        manifest = self.store.manifest()
+        if self._base and manifest.embedding_key != self._base.embedding_key:
+            raise EdgeCilError(f"{self.store.folder} was replaced by another model during training")
+        return Draft(self.store, manifest, self._known)
+
+    def _first_draft(self, first: np.ndarray | None) -> Draft:
+        if self.store.exists():
+            raise EdgeCilError(f"another process created {self.store.folder} meanwhile; train again to add to it")
+        [background] = embed_batches(self.vit, self.norms, [empty_pictures(self.network.preprocessing.size)], first)
+        manifest = Manifest(
+            network=self.network, method=self.settings.method, background=Store.name_of({"embeddings": background})
+        )
+        draft = Draft(self.store, manifest, self._known)
+        for arrays in (self._weights, {"norms": self.norms}, {"embeddings": background}):
+            draft.stage(arrays)
+        draft.update(first_adapter=None if first is None else draft.stage({"adapter": first}))
+        return draft
+
+    def _commit(self, draft: Draft, source: str | None, change: str) -> None:
+        if source and source not in draft.manifest.sources:
+            draft.update(sources=(*draft.manifest.sources, source))
+        self._base, self._weights = draft.commit(change), {}
+
+
+def scan(dataset: Dataset, preprocessing: Preprocessing) -> dict[str, Images]:
+    """Decode every image once before any work is spent, to name all that cannot be read and to drop copies."""
+
+    def identify(path: Path) -> str | EdgeCilError:
+        try:
+            return photo_id(load_pixels(path, preprocessing))
+        except EdgeCilError as error:
+            return error
+
+    entries = [(name, path) for name, paths in dataset.items() for path in paths]
+    classes: dict[str, Images] = {name: {} for name in dataset}
+    errors = []
+    with progress("reading", len(entries)) as advance:
+        ids = ordered_map(identify, (path for _, path in entries), WORKERS, 4 * WORKERS)
+        for (name, path), id_ in zip(entries, ids, strict=True):
+            if isinstance(id_, EdgeCilError):
+                errors.append(str(id_))
+            else:
+                classes[name].setdefault(id_, path)
+            advance(1)
+    if errors:
+        raise EdgeCilError("\n".join(errors))
+    return classes
+
+
+def _check_fixed_options(manifest: Manifest, options: Mapping[str, Any]) -> None:
+    network = manifest.network
+    fixed: dict[str, Any] = {
+        "method": manifest.method,
+        "backbone": network.backbone.name,
+        "rank": network.rank,
+        "blocks": network.blocks,
+        "tuning": network.tuning,
+        "preprocessing": "papers" if network.preprocessing.crop else "whole",
+    }
+    given = {name: options.get(name) or value for name, value in fixed.items()}
+    given["blocks"] = min(given["blocks"], network.backbone.depth)
+    if given["backbone"] != fixed["backbone"]:  # it may be spelt another way, or lie in a folder: its weights decide
+        other, _, _ = import_backbone(TrainSettings(backbone=given["backbone"], rank=1))
+        if other.backbone.weights == network.backbone.weights:
+            del fixed["backbone"]
+    for name, value in fixed.items():
+        if given[name] != value:
+            raise EdgeCilError(f"this model's {name} is {value} and cannot become {given[name]}; train a new model")

@@ -1,0 +1,111 @@
+"""Most tests use the first two blocks of a real pretrained ViT, and photos of the demo's belt."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import edge_cil
+from edge_cil.demo.belt import belt_frames, write_photos, write_video
+
+TINY = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+FIRST_TASK, SECOND_TASK = ["bolt", "gear", "washer"], ["bracket", "fuse"]
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def save_backbone(network, folder, **model_args):
+    """As a folder that timm loads."""
+    from safetensors.torch import save_file
+
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(network.state_dict(), folder / "model.safetensors")
+    config = network.pretrained_cfg
+    kept = {name: config[name] for name in ("tag", "input_size", "mean", "std") if name in config}
+    described = {"architecture": config["architecture"], "model_args": model_args, "num_classes": 0}
+    (folder / "config.json").write_text(json.dumps({**described, "pretrained_cfg": {**kept, "num_classes": 0}}))
+    return str(folder)
+
+
+def cli(*arguments, status=0, **options):
+    """Run the command as a user would, in a new process."""
+    command = [sys.executable, "-m", "edge_cil", *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert "Traceback" not in result.stderr, result.stderr
+    assert result.returncode == status, result.stderr
+    return result
+
+
+def json_lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    import timm
+
+    network = timm.create_model(TINY, pretrained=True, num_classes=0)
+    network.blocks = network.blocks[:2]
+    return save_backbone(network, tmp_path_factory.mktemp("backbone"), depth=2)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """first/ and second/ are two tasks, extra/ holds classes of neither, and test/ has new photos of all."""
+    folder = tmp_path_factory.mktemp("photos")
+    write_photos(folder / "first", FIRST_TASK, 8)
+    write_photos(folder / "second", SECOND_TASK, 8)
+    write_photos(folder / "extra", ["key", "spring"], 6)
+    write_photos(folder / "test", [*FIRST_TASK, *SECOND_TASK, "key", "spring"], 4, seed=1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, backbone, photos):
+    """Two tasks with adapters, not exported. Read only."""
+    folder = tmp_path_factory.mktemp("trained") / "model"
+    edge_cil.train(folder, photos / "first", backbone=backbone, epochs=2, rank=4)
+    edge_cil.train(folder, photos / "second", epochs=2)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory, trained):
+    """The same, exported in fp32 for each CPU engine. Read only."""
+    folder = tmp_path_factory.mktemp("exported") / "model"
+    shutil.copytree(trained, folder)
+    edge_cil.export(folder, precision="fp32")
+    return folder
+
+
+@pytest.fixture
+def model(tmp_path, exported):
+    """A copy of `exported` to change."""
+    return Path(shutil.copytree(exported, tmp_path / "model"))
+
+
+@pytest.fixture(scope="session")
+def real(tmp_path_factory, photos):
+    """The whole ViT-Ti with no adapters, exported, for tests that need good embeddings. Read only."""
+    folder = tmp_path_factory.mktemp("real") / "model"
+    edge_cil.train(folder, photos / "first", backbone=TINY, epochs=0)
+    edge_cil.train(folder, photos / "second", epochs=0)
+    edge_cil.export(folder, target="onnxruntime", precision="fp32")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def video(tmp_path_factory):
+    """48 frames of the belt at 15 frames/s: a gear, then a fuse."""
+    path = tmp_path_factory.mktemp("video") / "belt.avi"
+    write_video(path, belt_frames(["gear", "fuse"]))
+    return path
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("the real sample images are not beside this checkout")
+    return SHARED_DATA
