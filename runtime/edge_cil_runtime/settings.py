@@ -64,3 +64,5 @@ class PlasticSettings(Settings):
     momentum: float = setting(0.99, "The teacher's momentum.", least=0, most=1)
     temperature: float = setting(1.0, "Divides the calibrated logits in the loss.", least=0.001)
     reset: bool = setting(True, "Return the student to the stored values after each batch.")
+    parameters: Literal["norms", "adapter", "biases", "all"] = setting("norms", "What a step changes.")
+    sar: bool = setting(False, "Take SAR's step: sharpness-aware, on reliable images only.")

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,10 +16,12 @@ from edge_cil_runtime.errors import EdgeCilError
 
 @dataclass(frozen=True)
 class View:
-    """A frame as the network is to see it. LayerNorm values of None are the stored ones."""
+    """A frame as the network is to see it."""
 
     pixels: np.ndarray
-    norms: np.ndarray | None = None
+    norms: np.ndarray | None = None  # None means the stored LayerNorm values
+    embedding: np.ndarray | None = None  # the first pass's, where the side-path has made it already
+    passes: int = 0  # that adaptation has spent on it
 
 
 class Engine:
@@ -46,8 +48,11 @@ class Engine:
 
         turn: AbstractContextManager[None] = self._turn() if urgent else nullcontext()
         with turn:
-            [first] = embed(view.pixels, norms, [classifier.first_adapter])
-            return classifier.answer(first, top_k, adapter_passes)
+            first = (
+                embed(view.pixels, norms, [classifier.first_adapter])[0] if view.embedding is None else view.embedding
+            )
+            answer = classifier.answer(first, top_k, adapter_passes)
+        return replace(answer, passes=answer.passes + view.passes) if view.passes else answer
 
     def close(self) -> None:
         with self._turn():

@@ -1,0 +1,102 @@
+"""The autograd copy of the network that adaptation steps run on, beside the engine."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from edge_cil_runtime.classify.classifier import Classifier
+from edge_cil_runtime.classify.heads import Head
+from edge_cil_runtime.model.store import Store
+from edge_cil_runtime.network.vit import ViT
+from edge_cil_runtime.probes import probe_pictures
+
+if TYPE_CHECKING:
+    from edge_cil_runtime.loaded import Model
+
+ACTIVATION_BYTES = 300e6  # what one micro-batch may hold for its backward pass; a GPU allows a twentieth of its memory
+CONTINUAL_LR = 0.005
+CONTINUAL_SCALE = 30.0
+MAX_GRADIENT = 5.0
+
+
+class SidePath:
+    """Always fp32. Its values reach the engine only through `publish`."""
+
+    def __init__(self, store: Store, classifier: Classifier) -> None:
+        self.vit = ViT.load(store, classifier.manifest.network)
+        self.device = self.vit.mean.device
+        self.stored = self.tensor(classifier.norms)
+        self.adapter = None if classifier.first_adapter is None else self.tensor(classifier.first_adapter[None])
+        backbone, on_gpu = self.vit.network.backbone, self.device.type == "cuda"
+        allowed = torch.cuda.get_device_properties(self.device).total_memory / 20 if on_gpu else ACTIVATION_BYTES
+        # Each block keeps about ten times its tokens, in four bytes each.
+        self.micro_batch = max(1, int(allowed / (40 * backbone.depth * self.vit.positions.numel())))
+        # 0 is CUDA's lowest priority, so the engine's kernels go first.
+        self._stream = torch.cuda.Stream(priority=0) if on_gpu else None
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.default_stream())
+        with torch.cuda.stream(self._stream), torch.inference_mode(False):
+            yield
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array, device=self.device)
+
+    def head(self, classifier: Classifier) -> Head:
+        return Head(**{name: self.tensor(array) for name, array in classifier.head.to_arrays().items()})
+
+    def embed(self, pixels: Tensor, norms: Tensor) -> Tensor:
+        """Only one micro-batch's activations are held; the others are computed again in the backward pass."""
+        *earlier, last = pixels.split(self.micro_batch)
+        parts = [checkpoint(self.vit, part, norms, self.adapter, use_reentrant=False) for part in earlier]
+        return torch.cat([*parts, self.vit(last, norms, self.adapter)])
+
+
+def publish(values: Tensor) -> np.ndarray:
+    """A whole new array, never one that is still being changed."""
+    if not values.isfinite().all():
+        raise FloatingPointError("a step gave values that are not finite")
+    return values.detach().cpu().numpy().copy()
+
+
+def entropy(log_probabilities: Tensor) -> Tensor:
+    return -(log_probabilities.exp() * log_probabilities).sum(-1)
+
+
+class Learner:
+    """The continual mode's step: each frame's entropy, minus the entropy of the batch's mean prediction."""
+
+    def __init__(self, side: SidePath) -> None:
+        self._side = side
+        self._norms = nn.Parameter(side.stored.clone())
+        self._optimizer = torch.optim.SGD([self._norms], CONTINUAL_LR, momentum=0.9)
+
+    def step(self, pictures: np.ndarray, classifier: Classifier) -> np.ndarray:
+        side = self._side
+        with side.working():
+            cosines = side.head(classifier).cosines(side.embed(side.tensor(pictures), self._norms))
+            each = (CONTINUAL_SCALE * cosines).log_softmax(1)
+            mean = each.logsumexp(0) - np.log(len(each))
+            self._optimizer.zero_grad()
+            (entropy(each).mean() - entropy(mean)).backward()
+            nn.utils.clip_grad_norm_(self._norms, MAX_GRADIENT)
+            self._optimizer.step()
+            return publish(self._norms)
+
+
+def time_step(model: "Model", batch: int = 16) -> float:
+    """Seconds for one continual step, after one to warm up."""
+    learner = Learner(SidePath(model.store, model.classifier))
+    probes = probe_pictures(model.classifier.manifest.network.preprocessing.size)
+    learner.step(probes[:1], model.classifier)
+    started = perf_counter()
+    learner.step(np.resize(probes, (batch, *probes.shape[1:])), model.classifier)
+    return perf_counter() - started
