@@ -1,6 +1,7 @@
 """Most tests use the first two blocks of a real pretrained ViT, and photos of the demo's belt."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,8 @@ import pytest
 import edge_cil
 from edge_cil.demo.belt import belt_frames, write_photos, write_video
 
-TINY = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+# A machine with no network can name a folder that holds the same backbone.
+TINY = os.environ.get("EDGE_CIL_TEST_BACKBONE", "vit_tiny_patch16_224.augreg_in21k_ft_in1k")
 FIRST_TASK, SECOND_TASK = ["bolt", "gear", "washer"], ["bracket", "fuse"]
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
@@ -46,7 +48,7 @@ def json_lines(text):
 def backbone(tmp_path_factory):
     import timm
 
-    network = timm.create_model(TINY, pretrained=True, num_classes=0)
+    network = timm.create_model(f"local-dir:{TINY}" if os.path.isdir(TINY) else TINY, pretrained=True, num_classes=0)
     network.blocks = network.blocks[:2]
     return save_backbone(network, tmp_path_factory.mktemp("backbone"), depth=2)
 

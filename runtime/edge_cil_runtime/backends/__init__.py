@@ -62,7 +62,7 @@ def open_backend(store: Store, network: Network, norms: np.ndarray, name: str, p
             f"{store.folder} has no export that runs here, and torch is not installed; "
             "export it where it was trained, or in the edge-cil folder run: pip install '.[train]'"
         )
-    return importlib.import_module(f"{__name__}.torch").open_network(store, network)
+    return importlib.import_module(f"{__name__}.torch").open_network(store, network, norms)
 
 
 def _fastest_first(exports: dict[str, Export]) -> list[Export]:
