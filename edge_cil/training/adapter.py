@@ -1,7 +1,6 @@
 """One task's adapter, trained with DPTA's centre-adapt loss."""
 
 import math
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
@@ -12,19 +11,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from edge_cil.training.loader import augmented_batches
+from edge_cil.training import ranks
+from edge_cil.training.loader import augmented_steps
 from edge_cil.training.settings import TrainSettings
+from edge_cil_runtime.backends import cpu_name
 from edge_cil_runtime.classify.heads import unit
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.manifest import Network
 from edge_cil_runtime.network.vit import ViT
 
 COSINE_SCALE = 16
+SSF_DEVIATION = 0.02
 
 
 def new_adapter(network: Network) -> Tensor:
-    """The identity: random down weights, and all else zero."""
+    """An adapter starts as the identity, with only its down weights random. Prompts and SSF start small."""
     adapter = torch.zeros(network.adapter_shape)
+    if network.tuning == "ssf":
+        return adapter.normal_(0, SSF_DEVIATION)
     bound = network.backbone.width**-0.5
     adapter[:, : network.rank].uniform_(-bound, bound)
     return adapter
@@ -48,25 +52,34 @@ def train_adapter(
     optimizer = _optimizer([adapter, *head.parameters()], settings)
     centre_optimizer = torch.optim.RAdam([centres], settings.centre_lr)
     stored = torch.tensor(norms, device=device)
+    gradients = []
+    for parameter in (adapter, centres, *head.parameters()):
+        parameter.grad = torch.zeros_like(parameter)
+        gradients.append(parameter.grad)
+
+    def summed_loss(pixels: Tensor, targets: Tensor) -> Tensor:
+        with mixed_precision(device):
+            features = vit(pixels, stored, adapter[None]).float()
+        pull = (features - centres.detach()[targets]).square().sum()
+        follow = (features.detach() - centres[targets]).square().sum()
+        loss = settings.centre_weight * pull + follow
+        if settings.head == "none":
+            return loss
+        logits = head(features) if settings.head == "linear" else COSINE_SCALE * unit(features) @ unit(head.weight).T
+        return loss + F.cross_entropy(logits, targets, reduction="sum")
+
+    torch.manual_seed(seed + ranks.RANK + 1)  # the ranks start alike, and each has its own dropout
     vit.train()
     try:
-        for epoch in range(settings.epochs):
-            optimizer.param_groups[0]["lr"] = settings.lr * (1 + math.cos(math.pi * epoch / settings.epochs)) / 2
-            for pixels, targets in augmented_batches(paths, labels, vit.network.preprocessing, settings, (seed, epoch)):
-                with mixed_precision(device):
-                    features = vit(pixels.to(device), stored, adapter[None]).float()
-                targets = targets.to(device)
-                pull = (features - centres.detach()[targets]).square().sum(1).mean()
-                follow = (features.detach() - centres[targets]).square().sum(1).mean()
-                logits = (
-                    head(features) if settings.head == "linear" else COSINE_SCALE * unit(features) @ unit(head.weight).T
-                )
-                loss = F.cross_entropy(logits, targets) + settings.centre_weight * pull
-                (loss + follow).backward()
-                for step in (optimizer, centre_optimizer):
-                    step.step()
-                    step.zero_grad()
-                advance(len(targets))
+        for step in augmented_steps(paths, labels, vit.network.preprocessing, settings, seed):
+            optimizer.param_groups[0]["lr"] = settings.lr * (1 + math.cos(math.pi * step.epoch / settings.epochs)) / 2
+            if len(step.targets):
+                (summed_loss(step.pixels.to(device), step.targets.to(device)) / step.size).backward()
+            ranks.add_up(gradients)
+            for one in (optimizer, centre_optimizer):
+                one.step()
+                one.zero_grad(set_to_none=False)
+            advance(step.size)
     finally:
         vit.eval()
     if not adapter.isfinite().all():
@@ -91,23 +104,13 @@ def embed_batches(
 
 def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
     """bf16 has fp32's range, so it needs no loss scaling."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=_bf16_is_faster(device.type))
+    return torch.autocast(device.type, torch.bfloat16, enabled=has_bf16(device.type))
 
 
 @cache
-def _bf16_is_faster(device: str) -> bool:
-    if device == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-
-    def seconds(dtype: torch.dtype) -> float:
-        matrix, times = torch.ones(384, 384, dtype=dtype), []
-        for _ in range(5):
-            started = time.perf_counter()
-            F.linear(matrix, matrix)
-            times.append(time.perf_counter() - started)
-        return min(times)
-
-    return 1.4 * seconds(torch.bfloat16) < seconds(torch.float32)
+def has_bf16(device: str) -> bool:
+    """In hardware. Timing it instead would let a busy machine change what a seed trains."""
+    return torch.cuda.is_bf16_supported(including_emulation=False) if device == "cuda" else "bf16" in cpu_name()
 
 
 def _optimizer(parameters: list[nn.Parameter], settings: TrainSettings) -> torch.optim.Optimizer:

@@ -1,6 +1,7 @@
 """A timm ViT's weights in the layout of our network, proven to compute the same."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,29 +13,58 @@ from torch import Tensor, nn
 
 from edge_cil.training.settings import TrainSettings
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.model.manifest import Backbone, Network, Preprocessing
+from edge_cil_runtime.model.manifest import SSF_ROWS, Backbone, Network, Preprocessing
 from edge_cil_runtime.model.store import Arrays, Store
-from edge_cil_runtime.network.vit import ACTIVATIONS, ViT
+from edge_cil_runtime.network.vit import ACTIVATIONS, EXPAND, ViT
 from edge_cil_runtime.probes import probe_pictures
 
 TOLERANCE = 1e-3  # of the embedding's length
 
 
+@dataclass(frozen=True)
+class Pretrained:
+    backbone: Backbone
+    preprocessing: Preprocessing  # as timm gives it
+    weights: Arrays
+    norms: np.ndarray
+
+    def network(self, settings: TrainSettings) -> Network:
+        backbone, preprocessing = self.backbone, self.preprocessing
+        if settings.rank > backbone.width:
+            raise EdgeCilError(f"rank must be at most the backbone's width, {backbone.width}, not {settings.rank}")
+        if (
+            settings.tuning == "ssf"
+            and len(self.weights["blocks.0.expand.bias"]) > (SSF_ROWS - EXPAND) * backbone.width
+        ):
+            raise EdgeCilError(f"ssf needs an MLP of at most {SSF_ROWS - EXPAND} times the backbone's width")
+        if settings.preprocessing == "papers":
+            preprocessing = Preprocessing(size=preprocessing.size, mean=(0, 0, 0), std=(1, 1, 1), crop=0.875)
+        blocks = min(settings.blocks or backbone.depth, backbone.depth)
+        return Network(
+            backbone=backbone, preprocessing=preprocessing, tuning=settings.tuning, rank=settings.rank, blocks=blocks
+        )
+
+
 def import_backbone(settings: TrainSettings) -> tuple[Network, Arrays, np.ndarray]:
     """The network, its weights and its LayerNorm values."""
-    source, name = _load(settings.backbone)
-    refusal = f"backbone {settings.backbone} is not a plain class-token ViT"
+    pretrained = load_pretrained(settings.backbone)
+    return pretrained.network(settings), pretrained.weights, pretrained.norms
+
+
+def load_pretrained(name: str) -> Pretrained:
+    """From a timm name or a folder."""
+    source, full_name = _load(name)
+    refusal = f"backbone {name} is not a plain class-token ViT"
     if not isinstance(source, VisionTransformer) or source.cls_token is None:
         raise EdgeCilError(f"{refusal}; try {TrainSettings.backbone}")
     try:
-        weights, norms = _convert(source)
-        network = _describe(source, name, settings, Store.name_of(weights), Store.name_of({"norms": norms}))
-        error = _difference(source, ViT(network, weights), norms)
-    except (AttributeError, RuntimeError, StopIteration) as cause:
-        raise EdgeCilError(f"{refusal}: its blocks are built differently") from cause
+        pretrained = _describe(source, full_name, *_convert(source))
+        error = _difference(source, pretrained)
+    except (AssertionError, AttributeError, RuntimeError, StopIteration, TypeError) as cause:
+        raise EdgeCilError(f"{refusal}: it is built differently") from cause
     if not error < TOLERANCE:
         raise EdgeCilError(f"{refusal}: our forward pass differs from timm's by {error:.1%}")
-    return network, weights, norms
+    return pretrained
 
 
 def _load(backbone: str) -> tuple[nn.Module, str]:
@@ -42,7 +72,8 @@ def _load(backbone: str) -> tuple[nn.Module, str]:
     try:
         source: Any = timm.create_model(f"local-dir:{backbone}" if local else backbone, pretrained=True, num_classes=0)
     except Exception as error:  # timm passes on whatever the hub client or a file reader raises
-        raise EdgeCilError(f"cannot load backbone {backbone}: {str(error).strip().splitlines()[0]}") from error
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise EdgeCilError(f"cannot load backbone {backbone}: {cause}") from error
     config = source.pretrained_cfg
     return source.eval(), ".".join(filter(None, (config.get("architecture"), config.get("tag"))))
 
@@ -78,14 +109,14 @@ def _affine(name: str, layer: Any, layer_scale: Tensor | None = None) -> Mapping
     return {f"{name}.weight": weight, f"{name}.bias": bias}
 
 
-def _describe(source: Any, name: str, settings: TrainSettings, weights: str, norms: str) -> Network:
+def _describe(source: Any, name: str, weights: Arrays, norms: np.ndarray) -> Pretrained:
     block, config, ramp = source.blocks[0], source.pretrained_cfg, torch.linspace(-4, 4, 33)
     activation = next(kind for kind, act in ACTIVATIONS.items() if act(ramp).allclose(block.mlp.act(ramp), atol=1e-6))
     backbone = Backbone.model_validate(
         {
             "name": name,
-            "weights": weights,
-            "norms": norms,
+            "weights": Store.name_of(weights),
+            "norms": Store.name_of({"norms": norms}),
             "width": source.embed_dim,
             "depth": len(source.blocks),
             "heads": block.attn.num_heads,
@@ -93,22 +124,15 @@ def _describe(source: Any, name: str, settings: TrainSettings, weights: str, nor
             "activation": activation,
         }
     )
-    if settings.rank > backbone.width:
-        raise EdgeCilError(f"rank must be at most the backbone's width, {backbone.width}, not {settings.rank}")
-    size = source.patch_embed.img_size[0]
-    preprocessing = (
-        Preprocessing(size=size, mean=(0, 0, 0), std=(1, 1, 1), crop=0.875)
-        if settings.preprocessing == "papers"
-        else Preprocessing(size=size, mean=config["mean"], std=config["std"])
-    )
-    blocks = min(settings.blocks or backbone.depth, backbone.depth)
-    return Network(
-        backbone=backbone, preprocessing=preprocessing, tuning=settings.tuning, rank=settings.rank, blocks=blocks
-    )
+    preprocessing = Preprocessing(size=source.patch_embed.img_size[0], mean=config["mean"], std=config["std"])
+    return Pretrained(backbone, preprocessing, weights, norms)
 
 
 @torch.no_grad()
-def _difference(source: nn.Module, ours: ViT, norms: np.ndarray) -> float:
-    pixels = torch.from_numpy(probe_pictures(ours.network.preprocessing.size)[:2])
+def _difference(source: nn.Module, pretrained: Pretrained) -> float:
+    network = Network(
+        backbone=pretrained.backbone, preprocessing=pretrained.preprocessing, tuning="adapter", rank=1, blocks=1
+    )
+    ours, pixels = ViT(network, pretrained.weights), torch.from_numpy(probe_pictures(network.preprocessing.size)[:2])
     expected = source((pixels.permute(0, 3, 1, 2) - ours.mean) * ours.scale)
-    return float((ours(pixels, torch.from_numpy(norms)) - expected).norm() / expected.norm())
+    return float((ours(pixels, torch.from_numpy(pretrained.norms)) - expected).norm() / expected.norm())

@@ -1,7 +1,8 @@
 """Batches of images, decoded by worker threads just ahead of their use."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,39 +10,59 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from edge_cil.training import ranks
 from edge_cil.training.settings import TrainSettings
 from edge_cil_runtime.classify.preprocess import decode, load_pixels
 from edge_cil_runtime.model.manifest import Preprocessing
+from edge_cil_runtime.network.vit import best_device
 from edge_cil_runtime.threads import batched, cores, ordered_map
 
-EMBEDDING_BATCH = 16
+EMBEDDING_BATCH = {"cpu": 16, "cuda": 128}
 WORKERS = min(cores(), 8)
 
 
+@dataclass(frozen=True)
+class Step:
+    epoch: int
+    size: int  # of the batch, over all ranks
+    pixels: Tensor  # this rank's share, which may be empty
+    targets: Tensor
+
+
 def plain_batches(paths: Sequence[Path], preprocessing: Preprocessing) -> Iterator[np.ndarray]:
-    pictures = ordered_map(lambda path: load_pixels(path, preprocessing), paths, WORKERS, 2 * EMBEDDING_BATCH)
-    return (np.stack(batch) for batch in batched(pictures, EMBEDDING_BATCH))
+    return pixel_batches(paths, lambda path: load_pixels(path, preprocessing))
 
 
-def augmented_batches(
-    paths: Sequence[Path],
-    labels: Sequence[int],
-    preprocessing: Preprocessing,
-    settings: TrainSettings,
-    seed: tuple[int, ...],
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """One shuffled epoch. Each image has its own generator, so the workers' timing changes nothing."""
+def pixel_batches(paths: Sequence[Path], load: Callable[[Path], np.ndarray]) -> Iterator[np.ndarray]:
+    size = EMBEDDING_BATCH[best_device()]
+    return (np.stack(batch) for batch in batched(ordered_map(load, paths, WORKERS, 2 * size), size))
 
-    def load(index: int) -> tuple[np.ndarray, int]:
-        random = np.random.default_rng((*seed, 1, index))
-        return _crop_and_flip(decode(paths[index], preprocessing), preprocessing, settings.min_crop, random), labels[
-            index
+
+def augmented_steps(
+    paths: Sequence[Path], labels: Sequence[int], preprocessing: Preprocessing, settings: TrainSettings, seed: int
+) -> Iterator[Step]:
+    """Every epoch, shuffled. Each image has its own generator, so workers and ranks change nothing."""
+
+    def load(planned: tuple[int, list[int]]) -> Step:
+        epoch, batch = planned
+        own = ranks.share(batch)
+        pictures = [
+            _crop_and_flip(
+                decode(paths[index], preprocessing),
+                preprocessing,
+                settings.min_crop,
+                np.random.default_rng((seed, epoch, 1, index)),
+            )
+            for index in own
         ]
+        return Step(epoch, len(batch), torch.from_numpy(np.array(pictures)), torch.tensor([labels[i] for i in own]))
 
-    order = np.random.default_rng(seed).permutation(len(paths)).tolist()
-    for batch in batched(ordered_map(load, order, WORKERS, 2 * settings.batch_size), settings.batch_size):
-        pictures, targets = zip(*batch, strict=True)
-        yield torch.from_numpy(np.stack(pictures)), torch.tensor(targets)
+    plan = (
+        (epoch, batch)
+        for epoch in range(settings.epochs)
+        for batch in batched(np.random.default_rng((seed, epoch)).permutation(len(paths)).tolist(), settings.batch_size)
+    )
+    return ordered_map(load, plan, WORKERS, WORKERS)
 
 
 def _crop_and_flip(

@@ -1,8 +1,10 @@
 """The settings of training."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.settings import Method, Settings, Tuning, setting
 
 CLASSES_PER_TASK = 10
@@ -15,14 +17,16 @@ class TrainSettings(Settings):
     )
     method: Method = setting("cascade", "How a new model answers.")
     backbone: str = setting("vit_small_patch16_224.augreg_in21k", "A new model's ViT: a timm name, or a folder.")
-    rank: int = setting(16, "The width of a new model's adapters.", least=1)
+    rank: int = setting(16, "The width of a new model's adapters, or the number of its prompts.", least=1)
     blocks: int | None = setting(None, "Adapt only this many last blocks.  [default: all]", least=1)
     tuning: Tuning = setting("adapter", "What a new model trains for each task.")
     preprocessing: Literal["whole", "papers"] = setting("whole", "The whole frame, or the papers' centre crop.")
     first_adapter: bool = setting(False, "A new model's first task also adapts its first pass.")
     epochs: int = setting(10, "Passes over a task's images; 0 trains no adapter.", least=0)
     batch_size: int = setting(16, "Images in a training step.", least=1)
-    head: Literal["linear", "cosine"] = setting("linear", "The head that trains an adapter, and is then dropped.")
+    head: Literal["linear", "cosine", "none"] = setting(
+        "linear", "The head that trains an adapter, and is then dropped; none leaves the centre loss alone."
+    )
     optimizer: Literal["radam", "sgd"] = setting("radam", "The adapter's optimiser.")
     lr: float = setting(0.02, "Its learning rate, which decays along a cosine.", least=0)
     weight_decay: float = setting(5e-3, "Its weight decay.", least=0)
@@ -31,8 +35,37 @@ class TrainSettings(Settings):
     min_crop: float = setting(0.05, "The least share of an image that a random crop shows.", least=0.001, most=1)
     seed: int = setting(0, "Seeds the adapters and the augmentation.", least=0, most=2**31)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.head == "none" and not self.centre_weight:
+            raise EdgeCilError("with no head and a centre weight of 0 there is no loss to train by")
 
-# Where a method's own recipe differs from the defaults above.
-RECIPES: dict[str, dict[str, object]] = {
-    "plastic": {"first_adapter": True, "head": "cosine", "optimizer": "sgd", "lr": 0.01, "centre_weight": 0.0},
+
+# The published methods do not follow the defaults above, which are the cascade's.
+_PAPERS = {"blocks": None, "rank": 16, "epochs": 20, "min_crop": 0.05}
+_DPTA = {  # its recipe for VTAB, the smallest of its data sets
+    **_PAPERS,
+    **{"first_adapter": False, "head": "linear", "centre_weight": 1e-3, "centre_lr": 1e-2},
+    **{"optimizer": "radam", "lr": 0.03, "weight_decay": 5e-3, "batch_size": 16},
 }
+_FIRST_TASK_ONLY = {
+    **_PAPERS,
+    **{"first_adapter": True, "head": "cosine", "centre_weight": 0.0, "centre_lr": 0.0},
+    **{"optimizer": "sgd", "lr": 0.01, "weight_decay": 5e-4, "batch_size": 48},
+}
+RECIPES: dict[str, Mapping[str, Any]] = {
+    "dpta": _DPTA,
+    "simplecil": _DPTA,  # it trains only when given a first adapter, which makes it DPTA's ablation
+    "plastic": _FIRST_TASK_ONLY,
+    "ranpac": _FIRST_TASK_ONLY,
+}
+TUNING_RECIPES: dict[str, Mapping[str, Any]] = {
+    "vpt": {"rank": 5, "optimizer": "sgd", "lr": 0.01, "weight_decay": 5e-4},
+    "ssf": {"optimizer": "sgd", "lr": 0.01, "weight_decay": 5e-4},
+}
+
+
+def resolve_settings(options: Mapping[str, Any], preset: Mapping[str, Any] | None = None) -> TrainSettings:
+    """Each of these overrides the one before: the defaults, the method's recipe, a preset, the tuning's, `options`."""
+    method, tuning = options.get("method", TrainSettings.method), options.get("tuning", TrainSettings.tuning)
+    return TrainSettings(**{**RECIPES.get(method, {}), **(preset or {}), **TUNING_RECIPES.get(tuning, {}), **options})

@@ -5,6 +5,7 @@ import math
 import os
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,46 +13,50 @@ import numpy as np
 
 from edge_cil.console import progress
 from edge_cil.data.dataset import Dataset
-from edge_cil.training.adapter import embed_batches, train_adapter
-from edge_cil.training.backbone import import_backbone
-from edge_cil.training.loader import WORKERS, plain_batches
-from edge_cil.training.settings import CLASSES_PER_TASK, RECIPES, TrainSettings
-from edge_cil_runtime.classify.preprocess import load_pixels
+from edge_cil.training.backbone import Pretrained, load_pretrained
+from edge_cil.training.settings import CLASSES_PER_TASK, TrainSettings, resolve_settings
+from edge_cil.training.worker import Advance, Worker, join_ranks
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.model.manifest import Manifest, Preprocessing
-from edge_cil_runtime.model.photos import Photos, photo_id
+from edge_cil_runtime.model.manifest import Manifest, Network
+from edge_cil_runtime.model.photos import Photos
 from edge_cil_runtime.model.store import Arrays, Store
-from edge_cil_runtime.network.vit import ViT, best_device
 from edge_cil_runtime.probes import empty_pictures
 from edge_cil_runtime.teach.draft import Draft
-from edge_cil_runtime.threads import ordered_map
 
 log = logging.getLogger("edge_cil")
 
 STEP_COST = 2.2  # of training on an image, in forward passes; for the time left
 
 Images = dict[str, Path]  # by photo id
-Advance = Callable[[float], None]
 
 
 class Trainer:
-    def __init__(self, folder: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
-        """`options` holds only the `TrainSettings` that the user gave."""
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        options: Mapping[str, Any],
+        pretrained: Pretrained | None = None,
+        create_worker: Callable[[Network, Arrays, np.ndarray], Worker] = Worker,
+    ) -> None:
+        """`options` holds only the `TrainSettings` that the user gave; `pretrained` their backbone, if at hand."""
+        join_ranks()
         store = self.store = Store(folder)
         self._known: dict[str, Photos] = {}
         self._base: Manifest | None = store.manifest() if store.exists() else None
-        method = self._base.method if self._base else options.get("method", TrainSettings.method)
-        self.settings = TrainSettings(**{**RECIPES.get(method, {}), **options, "method": options.get("method", method)})
         self._weights: Arrays = {}
         if self._base:
-            _check_fixed_options(self._base, options)
             self.network = self._base.network
-            self.vit = ViT.load(store, self.network)
+            self.settings = resolve_settings({"method": self._base.method, "tuning": self.network.tuning, **options})
+            _check_fixed_options(self._base, options, pretrained)
+            weights = pretrained.weights if pretrained else store.get(self.network.backbone.weights)
             self.norms = store.get(self.network.backbone.norms)["norms"]
         else:
+            self.settings = resolve_settings(options)
             store.check_vacant()
-            self.network, self._weights, self.norms = import_backbone(self.settings)
-            self.vit = ViT(self.network, self._weights).to(best_device())
+            pretrained = pretrained or load_pretrained(self.settings.backbone)
+            self.network, self.norms = pretrained.network(self.settings), pretrained.norms
+            weights = self._weights = pretrained.weights
+        self.worker = create_worker(self.network, weights, self.norms)
 
     def create(self) -> None:
         """Start a model with no classes, unless another process just has."""
@@ -61,7 +66,7 @@ class Trainer:
 
     def learn(self, dataset: Dataset, source: str | None = None) -> bool:
         """Returns whether there was anything new."""
-        classes = scan(dataset, self.network.preprocessing)
+        classes = scan(dataset, self.worker)
         known: dict[str, Images] = {}
         if self._base:
             draft = self._draft()
@@ -111,12 +116,10 @@ class Trainer:
             paths = [path for images in classes.values() for path in images.values()]
             labels = [label for label, images in enumerate(classes.values()) for _ in images]
             seed = zlib.crc32("\n".join(classes).encode(), self.settings.seed)  # the same after a resume
-            adapter = train_adapter(
-                self.vit, self.norms, paths, labels, self.settings, seed, lambda images: advance(STEP_COST * images)
-            )
+            adapter = self.worker.train(paths, labels, self.settings, seed, lambda images: advance(STEP_COST * images))
         first = self._first_adapter() if self._base or not self.settings.first_adapter else adapter
         own = adapter if self.settings.method in ("cascade", "dpta") else None
-        photos = {name: self._embed(images, first, own, advance) for name, images in classes.items()}
+        photos = self._embed(classes, first, own, advance)
         with self.store.locked():
             draft = self._draft() if self._base else self._first_draft(first)
             digest = None if own is None else draft.stage({"adapter": own})
@@ -129,10 +132,8 @@ class Trainer:
         draft, first, photos = self._draft(), self._first_adapter(), {}
         for name, images in classes.items():
             digest = draft.entry(name).adapter
-            photos[name] = (
-                self._embed(images, first, draft.read(digest)["adapter"] if digest else None, advance),
-                digest,
-            )
+            own = draft.read(digest)["adapter"] if digest else None
+            photos[name] = self._embed({name: images}, first, own, advance)[name], digest
         with self.store.locked():
             draft = self._draft()
             for name in classes:
@@ -140,17 +141,18 @@ class Trainer:
             self._commit(draft, source, f"train on more images of {len(classes)} classes")
         log.info("added %d images to %d known classes", sum(map(len, classes.values())), len(classes))
 
-    def _embed(self, images: Images, first: np.ndarray | None, own: np.ndarray | None, advance: Advance) -> Photos:
-        def through(adapter: np.ndarray | None) -> np.ndarray:
-            batches = plain_batches(list(images.values()), self.network.preprocessing)
-            embeddings = []
-            for batch in embed_batches(self.vit, self.norms, batches, adapter):
-                embeddings.append(batch)
-                advance(len(batch))
-            return np.concatenate(embeddings)
-
-        raw = through(first)
-        return Photos.of(list(images), raw, None if own is None else raw if own is first else through(own))
+    def _embed(
+        self, classes: dict[str, Images], first: np.ndarray | None, own: np.ndarray | None, advance: Advance
+    ) -> dict[str, Photos]:
+        paths = [path for images in classes.values() for path in images.values()]
+        passes = [self.worker.embed(paths, first, advance)]
+        if own is not None:
+            passes.append(passes[0] if own is first else self.worker.embed(paths, own, advance))
+        bounds = pairwise(accumulate(map(len, classes.values()), initial=0))
+        return {
+            name: Photos.of(list(images), *(embeddings[start:end] for embeddings in passes))
+            for (name, images), (start, end) in zip(classes.items(), bounds, strict=True)
+        }
 
     def _first_adapter(self) -> np.ndarray | None:
         return self.store.get(self._base.first_adapter)["adapter"] if self._base and self._base.first_adapter else None
@@ -164,7 +166,7 @@ class Trainer:
     def _first_draft(self, first: np.ndarray | None) -> Draft:
         if self.store.exists():
             raise EdgeCilError(f"another process created {self.store.folder} meanwhile; train again to add to it")
-        [background] = embed_batches(self.vit, self.norms, [empty_pictures(self.network.preprocessing.size)], first)
+        [background] = self.worker.embed_here([empty_pictures(self.network.preprocessing.size)], first, lambda _: None)
         manifest = Manifest(
             network=self.network, method=self.settings.method, background=Store.name_of({"embeddings": background})
         )
@@ -180,32 +182,24 @@ class Trainer:
         self._base, self._weights = draft.commit(change), {}
 
 
-def scan(dataset: Dataset, preprocessing: Preprocessing) -> dict[str, Images]:
+def scan(dataset: Dataset, worker: Worker) -> dict[str, Images]:
     """Decode every image once before any work is spent, to name all that cannot be read and to drop copies."""
-
-    def identify(path: Path) -> str | EdgeCilError:
-        try:
-            return photo_id(load_pixels(path, preprocessing))
-        except EdgeCilError as error:
-            return error
-
     entries = [(name, path) for name, paths in dataset.items() for path in paths]
     classes: dict[str, Images] = {name: {} for name in dataset}
     errors = []
     with progress("reading", len(entries)) as advance:
-        ids = ordered_map(identify, (path for _, path in entries), WORKERS, 4 * WORKERS)
-        for (name, path), id_ in zip(entries, ids, strict=True):
-            if isinstance(id_, EdgeCilError):
-                errors.append(str(id_))
-            else:
-                classes[name].setdefault(id_, path)
-            advance(1)
+        ids = worker.identify([path for _, path in entries], advance)
+    for (name, path), id_ in zip(entries, ids, strict=True):
+        if isinstance(id_, EdgeCilError):
+            errors.append(str(id_))
+        else:
+            classes[name].setdefault(id_, path)
     if errors:
         raise EdgeCilError("\n".join(errors))
     return classes
 
 
-def _check_fixed_options(manifest: Manifest, options: Mapping[str, Any]) -> None:
+def _check_fixed_options(manifest: Manifest, options: Mapping[str, Any], pretrained: Pretrained | None) -> None:
     network = manifest.network
     fixed: dict[str, Any] = {
         "method": manifest.method,
@@ -215,11 +209,13 @@ def _check_fixed_options(manifest: Manifest, options: Mapping[str, Any]) -> None
         "tuning": network.tuning,
         "preprocessing": "papers" if network.preprocessing.crop else "whole",
     }
-    given = {name: options.get(name) or value for name, value in fixed.items()}
+    if options.get("epochs", TrainSettings.epochs):  # with none, asking for a first adapter makes none
+        fixed["first_adapter"] = manifest.first_adapter is not None
+    given = {name: value if options.get(name) is None else options[name] for name, value in fixed.items()}
     given["blocks"] = min(given["blocks"], network.backbone.depth)
     if given["backbone"] != fixed["backbone"]:  # it may be spelt another way, or lie in a folder: its weights decide
-        other, _, _ = import_backbone(TrainSettings(backbone=given["backbone"], rank=1))
-        if other.backbone.weights == network.backbone.weights:
+        other = (pretrained or load_pretrained(given["backbone"])).backbone
+        if (other.weights, other.norms) == (network.backbone.weights, network.backbone.norms):
             del fixed["backbone"]
     for name, value in fixed.items():
         if given[name] != value:

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from edge_cil_runtime.classify.heads import Head, softmax, unit, whitened_head
+from edge_cil_runtime.classify.heads import Head, random_features, softmax, unit, whitened_head
 
 FOLDS = 3
 CALIBRATION_PHOTOS = 1000
@@ -14,6 +14,9 @@ PRIOR_SCALE = 12.0  # for a model with too few photos to hold any out
 # Photos of a class are often near twins, which flatters held-out ones: the next day's are harder.
 MAX_WHITENED_SCALE = 25.0
 MAX_PLAIN_SCALE = 60.0
+RANDOM_FEATURES = 5000
+RIDGES = 10.0 ** np.arange(-3, 2.1, 0.5)  # for features of about unit length
+RIDGE_PHOTOS = 1500  # that the ridge is chosen on
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,8 @@ class Fit:
 
 def fit_head(classes: Sequence[np.ndarray], whiten: bool) -> Fit:
     """`classes` holds each class's embeddings. The result depends on nothing else, so forgetting is exact."""
-    counts = np.array([len(embeddings) for embeddings in classes])
-    starts = np.cumsum(counts) - counts
-    embeddings, labels = np.concatenate(classes), np.repeat(np.arange(len(classes)), counts)
-    folds = np.where(counts[labels] > 1, (np.arange(len(labels)) - starts[labels]) % FOLDS, -1)
+    embeddings, labels, folds = _deal(classes)
+    counts = np.bincount(labels)
     points = unit(embeddings) if whiten else embeddings
     means = class_sums(points, labels, len(classes)) / counts[:, None].astype(np.float32)
     residuals = [points[folds == fold] - means[labels[folds == fold]] for fold in range(FOLDS)]
@@ -59,10 +60,58 @@ def fit_head(classes: Sequence[np.ndarray], whiten: bool) -> Fit:
     return replace(fit, head=replace(head, scale=_best_scale(fit, MAX_WHITENED_SCALE if whiten else MAX_PLAIN_SCALE)))
 
 
+def fit_ranpac_head(classes: Sequence[np.ndarray]) -> Fit:
+    """RanPAC (McDonnell et al., 2023): ridge regression from a fixed random projection and a ReLU to the labels."""
+    embeddings, labels, folds = _deal(classes)
+    random = np.random.RandomState(0)  # numpy never changes this generator's sequence
+    projection = random.normal(0, (2 / RANDOM_FEATURES) ** 0.5, (RANDOM_FEATURES, embeddings.shape[1])).astype("f")
+    features = random_features(unit(embeddings), projection)
+    targets = (labels[:, None] == np.arange(len(classes))).astype(np.float32)
+    sample = slice(None, None, len(labels) // RIDGE_PHOTOS + 1)
+    ridge, prototypes = _best_ridge(features[sample], targets[sample]), unit(targets.T @ embeddings)
+
+    def without(fold: int) -> Head:
+        readout = _ridge_readout(features[folds != fold], targets[folds != fold], ridge)
+        return Head(prototypes, projection=projection, readout=readout)
+
+    *fold_heads, head = map(without, range(FOLDS + 1))  # the last leaves nothing out
+    fit = Fit(head, embeddings, labels, folds, fold_heads)
+    return replace(fit, head=replace(head, scale=_best_scale(fit, MAX_PLAIN_SCALE)))
+
+
 def class_sums(points: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
     """[classes, width], for ascending labels."""
     bounds = np.searchsorted(labels, np.arange(classes + 1))
     return np.stack([points[start:end].sum(0) for start, end in pairwise(bounds)])
+
+
+def _deal(classes: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A `Fit`'s embeddings, labels and folds."""
+    counts = np.array([len(embeddings) for embeddings in classes])
+    starts, labels = np.cumsum(counts) - counts, np.repeat(np.arange(len(classes)), counts)
+    folds = np.where(counts[labels] > 1, (np.arange(len(labels)) - starts[labels]) % FOLDS, -1)
+    return np.concatenate(classes), labels, folds
+
+
+def _ridge_readout(features: np.ndarray, targets: np.ndarray, ridge: float) -> np.ndarray:
+    """[classes, features], through the smaller of the two Gram matrices."""
+    few = len(features) < features.shape[1]
+    gram = features @ features.T if few else features.T @ features
+    gram[np.diag_indices(len(gram))] += ridge
+    weights = features.T @ np.linalg.solve(gram, targets) if few else np.linalg.solve(gram, features.T @ targets)
+    return np.ascontiguousarray(weights.T)
+
+
+def _best_ridge(features: np.ndarray, targets: np.ndarray) -> float:
+    """The one of least leave-one-out error, which one eigendecomposition gives for them all."""
+    values, vectors = np.linalg.eigh(features @ features.T)
+    rotated, squares = vectors.T @ targets, vectors**2
+
+    def error(ridge: float) -> float:
+        inverse = 1 / (values.clip(min=0) + ridge)
+        return float(np.square(vectors @ (inverse[:, None] * rotated) / (squares @ inverse)[:, None]).sum())
+
+    return min(RIDGES.tolist(), key=error)
 
 
 def _best_scale(fit: Fit, most: float) -> float:

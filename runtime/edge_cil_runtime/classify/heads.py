@@ -21,6 +21,10 @@ def project(vectors: Any, matrix: Any) -> Any:
     return np.einsum("d,cd->c", vectors, matrix) if vectors.ndim == 1 else vectors @ matrix.T
 
 
+def random_features(directions: Any, projection: Any) -> Any:
+    return project(directions, projection).clip(min=0)
+
+
 def softmax(logits: np.ndarray) -> np.ndarray:
     weights = np.exp(logits - logits.max(-1, keepdims=True), dtype=np.float64)
     return weights / weights.sum(-1, keepdims=True)
@@ -36,10 +40,14 @@ class Head:
     whitening: Any = None  # [width, width]
     lift: Any = None  # one more coordinate, the same for every embedding
     lifted: Any = None  # [classes]: that coordinate of each prototype
+    projection: Any = None  # [features, width]: RanPAC's, whose ridge scores then stand in for the cosines
+    readout: Any = None  # [classes, features]
 
     def cosines(self, embeddings: Any) -> Any:
         """[..., width] to [..., classes]."""
         directions = unit(embeddings)
+        if self.readout is not None:
+            return project(random_features(directions, self.projection), self.readout)
         if self.whitening is None:
             return project(directions, self.prototypes)
         white = project(directions - self.centre, self.whitening)

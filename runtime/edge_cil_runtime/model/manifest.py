@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, StringConstraints
 from edge_cil_runtime.settings import Method, Tuning
 
 FORMAT = 1
+SSF_ROWS = 13  # of scales in a block, and as many of shifts
 
 Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
 
@@ -52,8 +53,13 @@ class Network(Record):
 
     @property
     def adapter_shape(self) -> tuple[int, int, int]:
-        """Per block: the down weight, the up weight, the up bias, and the down bias padded to a row."""
-        return self.blocks, 2 * self.rank + 2, self.backbone.width
+        """What a task trains, as [blocks, rows, width]. In every form, zeros leave the backbone as it is."""
+        rows = {
+            "adapter": 2 * self.rank + 2,  # the down weight, the up weight, the up bias, the down bias padded to a row
+            "vpt": self.rank,  # prompt tokens
+            "ssf": 2 * SSF_ROWS,
+        }
+        return self.blocks, rows[self.tuning], self.backbone.width
 
 
 class ClassEntry(Record):

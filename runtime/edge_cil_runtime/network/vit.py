@@ -8,11 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from edge_cil_runtime.model.manifest import Network
+from edge_cil_runtime.model.manifest import SSF_ROWS, Network
 from edge_cil_runtime.model.store import Store
 
 ADAPTER_SCALE = 0.1
 ADAPTER_DROPOUT = 0.1
+UNSEEN = -1e4  # added to an attention logit; fp16 holds it
+# SSF's rows in a block. Only the first block's PATCH is used, and only the last one's FINAL.
+PATCH, NORM1, QUERY, KEY, VALUE, PROJECT, NORM2, REDUCE, FINAL, EXPAND = range(10)  # EXPAND has all the rest
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -25,32 +28,54 @@ def best_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def modulate(tokens: Tensor, ssf: Tensor | None, row: int) -> Tensor:
+    """SSF: a scale, stored as its difference from 1, and a shift for each channel of [batch, tokens, channels]."""
+    if ssf is None:
+        return tokens
+    scale, shift = (half[:, row:].flatten(1)[:, None, : int(tokens.shape[2])] for half in ssf.split(SSF_ROWS, dim=1))
+    return tokens * (1 + scale) + shift
+
+
 class Block(nn.Module):
     def __init__(self, network: Network, hidden: int, class_token_only: bool) -> None:
         super().__init__()
         backbone = network.backbone
         self.width, self.heads, self.eps, self.rank = backbone.width, backbone.heads, backbone.eps, network.rank
         self.activation = ACTIVATIONS[backbone.activation]
-        self.class_token_only = class_token_only
+        self.class_token_only, self.tuning = class_token_only, network.tuning
         self.query, self.key, self.value, self.project = (nn.Linear(self.width, self.width) for _ in range(4))
         self.expand, self.reduce = nn.Linear(self.width, hidden), nn.Linear(hidden, self.width)
 
     def forward(self, tokens: Tensor, norms: tuple[Tensor, ...], adapter: Tensor | None) -> Tensor:
-        normed = F.layer_norm(tokens, (self.width,), norms[0], norms[1], self.eps)
-        asking = normed
+        bottleneck, prompts, ssf = (adapter if self.tuning == form else None for form in ("adapter", "vpt", "ssf"))
+        normed = modulate(F.layer_norm(tokens, (self.width,), norms[0], norms[1], self.eps), ssf, NORM1)
+        asking, mask = normed, None
         if self.class_token_only:
             tokens, asking = tokens[:, :1], normed[:, :1]
-        tokens = tokens + self.project(self.attend(self.query(asking), self.key(normed), self.value(normed)))
-        normed = F.layer_norm(tokens, (self.width,), norms[2], norms[3], self.eps)
-        output = tokens + self.reduce(self.activation(self.expand(normed)))
-        return output if adapter is None else output + self.adapt(tokens, adapter)
+        if prompts is not None:
+            normed, mask = self.prompt(normed, norms, prompts)
+        query = modulate(self.query(asking), ssf, QUERY)
+        key, value = modulate(self.key(normed), ssf, KEY), modulate(self.value(normed), ssf, VALUE)
+        tokens = tokens + modulate(self.project(self.attend(query, key, value, mask=mask)), ssf, PROJECT)
+        normed = modulate(F.layer_norm(tokens, (self.width,), norms[2], norms[3], self.eps), ssf, NORM2)
+        output = tokens + modulate(
+            self.reduce(self.activation(modulate(self.expand(normed), ssf, EXPAND))), ssf, REDUCE
+        )
+        return output if bottleneck is None else output + self.adapt(tokens, bottleneck)
 
-    def attend(self, *query_key_value: Tensor) -> Tensor:
+    def prompt(self, normed: Tensor, norms: tuple[Tensor, ...], prompts: Tensor) -> tuple[Tensor, Tensor]:
+        """Deep VPT drops its tokens after each block, so they are only keys and values. One of zeros is hidden."""
+        prompts = prompts.expand(normed.shape[0], -1, -1)
+        hidden = UNSEEN * (prompts.abs().sum(2) == 0).to(normed.dtype)
+        mask = F.pad(hidden, (int(normed.shape[1]), 0))[:, None, None]
+        return torch.cat([normed, F.layer_norm(prompts, (self.width,), norms[0], norms[1], self.eps)], dim=1), mask
+
+    def attend(self, *query_key_value: Tensor, mask: Tensor | None) -> Tensor:
         query, key, value = (
             x.reshape(-1, int(x.shape[1]), self.heads, self.width // self.heads).transpose(1, 2)
             for x in query_key_value
         )
-        attended = F.scaled_dot_product_attention(query, key, value)
+        attended = F.scaled_dot_product_attention(query, key, value, mask)
         return attended.transpose(1, 2).reshape(-1, int(query.shape[2]), self.width)
 
     def adapt(self, tokens: Tensor, adapter: Tensor) -> Tensor:
@@ -99,11 +124,13 @@ class ViT(nn.Module):
         """
         backbone = self.network.backbone
         images = (pixels.to(self.mean.dtype).permute(0, 3, 1, 2) - self.mean) * self.scale
-        patches = self.patch(images).flatten(2).transpose(1, 2) + self.positions
-        tokens = self.stem(torch.cat([self.prefix.expand(pixels.shape[0], -1, -1), patches], dim=1))
         rows = norms.unbind()
         tuned: tuple[Tensor, ...] = () if adapter is None else adapter.unbind(1)
         adapters = (None,) * (backbone.depth - len(tuned)) + tuned
+        first, last = (adapters[0], adapters[-1]) if self.network.tuning == "ssf" else (None, None)
+        patches = modulate(self.patch(images).flatten(2).transpose(1, 2), first, PATCH) + self.positions
+        tokens = self.stem(torch.cat([self.prefix.expand(pixels.shape[0], -1, -1), patches], dim=1))
         for index, block in enumerate(self.blocks):
             tokens = block(tokens, rows[4 * index : 4 * index + 4], adapters[index])
-        return F.layer_norm(tokens[:, 0], (backbone.width,), rows[-2], rows[-1], backbone.eps)
+        embedding = F.layer_norm(tokens[:, 0], (backbone.width,), rows[-2], rows[-1], backbone.eps)
+        return embedding if last is None else modulate(embedding[:, None], last, FINAL)[:, 0]

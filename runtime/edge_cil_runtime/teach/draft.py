@@ -6,7 +6,7 @@ from typing import Any
 from threadpoolctl import ThreadpoolController
 
 from edge_cil_runtime.classify.classifier import pack_head
-from edge_cil_runtime.classify.fitting import Fit, fit_head
+from edge_cil_runtime.classify.fitting import Fit, fit_head, fit_ranpac_head
 from edge_cil_runtime.classify.unknowns import fit_unknowns
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.limits import MAX_CLASSES
@@ -78,7 +78,8 @@ class Draft:
         """Fit the heads, the unknown limits and the calibration to the classes as they now stand."""
         classes = tuple(self._classes[key] for key in sorted(self._classes))
         # On one thread the result is the same in every process, and a running camera keeps the other cores.
-        with _thread_pools().limit(limits=1, user_api="blas"):
+        # RanPAC's solves are too large for that.
+        with _thread_pools().limit(limits=None if self.manifest.method == "ranpac" else 1, user_api="blas"):
             self.update(head=self._fit_first_pass(classes), classes=classes, tasks=self._fit_tasks(classes))
         return self.manifest
 
@@ -96,7 +97,8 @@ class Draft:
     def _fit_first_pass(self, classes: tuple[ClassEntry, ...]) -> str | None:
         if not classes:
             return None
-        self.fit = fit_head([self.photos(entry).raw for entry in classes], self.manifest.method == "cascade")
+        method, raw = self.manifest.method, [self.photos(entry).raw for entry in classes]
+        self.fit = fit_ranpac_head(raw) if method == "ranpac" else fit_head(raw, method == "cascade")
         background = self.read(self.manifest.background)["embeddings"]
         return self.stage(pack_head(self.fit.head, fit_unknowns(self.fit.embeddings, self.fit.labels, background)))
 

@@ -1,0 +1,128 @@
+"""Training's heavy jobs, each done once. Results are named by all that they depend on, and processes may share them."""
+
+import json
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from functools import lru_cache, partial
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from edge_cil.benchmark.protocol import FileKeys
+from edge_cil.corruptions import parse_corruption
+from edge_cil.training.loader import pixel_batches
+from edge_cil.training.settings import TrainSettings
+from edge_cil.training.worker import Advance, Worker
+from edge_cil_runtime.classify.preprocess import compact, decode, load_pixels
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.images import ImageLike
+from edge_cil_runtime.model.files import Damaged, read_by_digest, write_by_digest
+from edge_cil_runtime.model.manifest import Network, Preprocessing, digest_of
+from edge_cil_runtime.model.store import Arrays, Store, serialise
+from edge_cil_runtime.threads import batched
+
+SHARD = 4096  # images in a file, and so the most that a stopped run loses
+KEPT_PICTURES = 10_000  # test pictures held decoded for the next adapter: 1.5 GB at 224 px
+NOT_OF_AN_ADAPTER = {"tasks", "method", "backbone", "first_adapter", "blocks"}  # the network has the last
+
+
+def key_of(*parts: object) -> str:
+    return digest_of(json.dumps([version("edge-cil"), *parts], sort_keys=True).encode())
+
+
+def shown_picture(path: Path, preprocessing: Preprocessing, corruption: str | None) -> ImageLike:
+    """A test image, corrupted as `eval` does it."""
+    if corruption is None:
+        return path
+    pixels = compact(decode(path, preprocessing), preprocessing)
+    return _corruption(corruption)(pixels, zlib.crc32(pixels.tobytes()))
+
+
+_corruption = lru_cache(parse_corruption)
+
+
+class Shelf:
+    """Arrays by key, in a folder of files that never change. A damaged file only costs its work again."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.rows: dict[str, np.ndarray] = {}
+        for path in sorted(folder.glob("*.safetensors")):
+            with suppress(Damaged):
+                shard = safetensors.numpy.load(read_by_digest(path))
+                self.rows.update(zip((key.tobytes().hex() for key in shard["keys"]), shard["rows"], strict=True))
+
+    def put(self, keys: Sequence[str], rows: np.ndarray) -> None:
+        packed = np.frombuffer(bytes.fromhex("".join(keys)), np.uint8).reshape(len(keys), -1)
+        write_by_digest(self.folder, ".safetensors", serialise({"keys": packed, "rows": rows}))
+        self.rows.update(zip(keys, rows, strict=True))
+
+
+class CachedWorker(Worker):
+    def __init__(self, folder: Path, keys: FileKeys, network: Network, weights: Arrays, norms: np.ndarray) -> None:
+        super().__init__(network, weights, norms)
+        self.keys = keys
+        self._shelf = lru_cache(None)(lambda kind, key: Shelf(folder / kind / key))
+        self._test_pixels = lru_cache(KEPT_PICTURES)(partial(_test_pixels, network.preprocessing))
+
+    def identify(self, paths: Sequence[Path], advance: Advance) -> list[str | EdgeCilError]:
+        shelf = self._shelf("ids", key_of(self.network.preprocessing.digest()))
+        new = [path for path in paths if self.keys[path] not in shelf.rows]
+        advance(len(paths) - len(new))
+        found = dict(zip(new, super().identify(new, advance), strict=True))
+        if read := {self.keys[path]: int(id_, 16) for path, id_ in found.items() if isinstance(id_, str)}:
+            shelf.put(list(read), np.array(list(read.values()), np.uint64))
+        return [found.get(path) or f"{shelf.rows[self.keys[path]]:016x}" for path in paths]
+
+    def embed(self, paths: Sequence[Path], adapter: np.ndarray | None, advance: Advance) -> np.ndarray:
+        compute = partial(super().embed, adapter=adapter, advance=advance)
+        return self._fill(self._embeddings("train", adapter), paths, compute, advance)
+
+    def embed_test(
+        self, paths: Sequence[Path], adapter: np.ndarray | None, corruption: str | None, advance: Advance
+    ) -> np.ndarray:
+        def compute(new: Sequence[Path]) -> np.ndarray:
+            batches = pixel_batches(new, partial(self._test_pixels, corruption))
+            return np.concatenate(self.embed_here(batches, adapter, advance))
+
+        return self._fill(self._embeddings("test", adapter, corruption), paths, compute, advance)
+
+    def known_test(self, adapter: np.ndarray, corruption: str | None) -> dict[str, np.ndarray]:
+        """The embeddings that `embed_test` has made, by file key. Later ones appear in it too."""
+        return self._embeddings("test", adapter, corruption).rows
+
+    def train(
+        self, paths: Sequence[Path], labels: Sequence[int], settings: TrainSettings, seed: int, advance: Advance
+    ) -> np.ndarray:
+        recipe = {name: value for name, value in asdict(settings).items() if name not in NOT_OF_AN_ADAPTER}
+        key = key_of(self.network.digest(), recipe, seed, [self.keys[path] for path in paths], labels)
+        shelf = self._shelf("adapters", key)
+        if key in shelf.rows:
+            advance(settings.epochs * len(paths))
+        else:
+            shelf.put([key], super().train(paths, labels, settings, seed, advance)[None])
+        return shelf.rows[key]
+
+    def _embeddings(self, kind: str, adapter: np.ndarray | None, corruption: str | None = None) -> Shelf:
+        """The frozen backbone's do not depend on the form of the adapters, so every method shares them."""
+        backbone, tuned = self.network.backbone, None
+        if adapter is not None:
+            tuned = self.network.tuning, Store.name_of({"adapter": adapter})
+        return self._shelf(kind, key_of(backbone.digest(), self.network.preprocessing.digest(), tuned, corruption))
+
+    def _fill(
+        self, shelf: Shelf, paths: Sequence[Path], compute: Callable[[Sequence[Path]], np.ndarray], advance: Advance
+    ) -> np.ndarray:
+        new = {self.keys[path]: path for path in paths if self.keys[path] not in shelf.rows}
+        advance(len(paths) - len(new))
+        for keys in batched(new, SHARD):
+            shelf.put(keys, compute([new[key] for key in keys]))
+        return np.stack([shelf.rows[self.keys[path]] for path in paths])
+
+
+def _test_pixels(preprocessing: Preprocessing, corruption: str | None, path: Path) -> np.ndarray:
+    return load_pixels(shown_picture(path, preprocessing, corruption), preprocessing)

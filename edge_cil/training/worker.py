@@ -1,0 +1,80 @@
+"""The three heavy jobs of training. Under `torchrun`, rank 0 asks for each, and every rank does a share of it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edge_cil.training import ranks
+from edge_cil.training.adapter import embed_batches, train_adapter
+from edge_cil.training.loader import WORKERS, plain_batches
+from edge_cil.training.settings import TrainSettings
+from edge_cil_runtime.classify.preprocess import load_pixels
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.model.manifest import Network
+from edge_cil_runtime.model.photos import photo_id
+from edge_cil_runtime.model.store import Arrays
+from edge_cil_runtime.network.vit import ViT, best_device
+from edge_cil_runtime.threads import ordered_map
+
+Advance = Callable[[float], None]  # by a count of images
+
+
+class Worker:
+    def __init__(self, network: Network, weights: Arrays, norms: np.ndarray) -> None:
+        with ranks.ordering((None, network, weights, norms)):
+            self.network, self.norms = network, norms
+            self.vit = ViT(network, weights).to(best_device())
+
+    def identify(self, paths: Sequence[Path], advance: Advance) -> list[str | EdgeCilError]:
+        """Each image's photo id, or why it cannot be read."""
+
+        def identify(path: Path) -> str | EdgeCilError:
+            try:
+                return photo_id(load_pixels(path, self.network.preprocessing))
+            except EdgeCilError as error:
+                return error
+
+        with ranks.ordering(("identify", paths)):
+            ids = []
+            for id_ in ordered_map(identify, ranks.share(paths), WORKERS, 4 * WORKERS):
+                ids.append(id_)
+                advance(ranks.COUNT)
+            return ranks.gather(ids)
+
+    def embed(self, paths: Sequence[Path], adapter: np.ndarray | None, advance: Advance) -> np.ndarray:
+        with ranks.ordering(("embed", paths, adapter)):
+            batches = plain_batches(ranks.share(paths), self.network.preprocessing)
+            own = self.embed_here(batches, adapter, lambda images: advance(ranks.COUNT * images))
+            return np.concatenate(ranks.gather(own))
+
+    def train(
+        self, paths: Sequence[Path], labels: Sequence[int], settings: TrainSettings, seed: int, advance: Advance
+    ) -> np.ndarray:
+        with ranks.ordering(("train", paths, labels, settings, seed)):
+            return train_adapter(self.vit, self.norms, paths, labels, settings, seed, advance)
+
+    def embed_here(
+        self, batches: Iterable[np.ndarray], adapter: np.ndarray | None, advance: Advance
+    ) -> list[np.ndarray]:
+        """Batches of pixels, on this rank alone."""
+        embedded = []
+        for batch in embed_batches(self.vit, self.norms, batches, adapter):
+            embedded.append(batch)
+            advance(len(batch))
+        return embedded
+
+
+def join_ranks() -> None:
+    """Only rank 0 returns. The others work for it until it exits, so they need neither the model nor the backbone."""
+    ranks.connect()
+    if ranks.RANK == 0:
+        return
+    worker: Any = None
+    for job, *arguments in ranks.orders():
+        if job is None:
+            worker = Worker(*arguments)
+        else:
+            getattr(worker, job)(*arguments, lambda _: None)
+    raise SystemExit
