@@ -22,3 +22,7 @@ class OutputSettings(Settings):
     save_video: str | None = setting(None, "Write an annotated video to this file.")
     save_uncertain: str | None = setting(None, "Keep unknown and doubtful frames in this folder, for teaching.")
     uncertain_mb: float = setting(200.0, "The cap on that folder's size.", least=0)
+    web: str | None = setting(None, "Serve the live page and the HTTP API, by default on 127.0.0.1:8080.")
+    token: str | None = setting(None, "What --web asks of clients. Beyond loopback, one is made if none is given.")
+    mqtt: str | None = setting(None, "Publish labels to mqtt[s]://[USER:PASSWORD@]HOST[:PORT][/TOPIC].")
+    mqtt_ca: str | None = setting(None, "Trust this certificate authority for mqtts://, instead of the system's.")

@@ -51,6 +51,7 @@ def predict(model: str, paths: tuple[str, ...], as_json: bool, loading: dict[str
 @model_argument
 @camera_option
 @click.option("--source", metavar="VIDEO|FOLDER|URL|PIPELINE", help="A file, folder, stream or GStreamer pipeline.")
+@click.option("--loop", is_flag=True, help="Start the video or folder again when it ends.")
 @roi_option
 @load_options
 @settings_options(StreamSettings, "streaming")
@@ -60,21 +61,31 @@ def run(
     model: str,
     camera: str | None,
     source: str | None,
+    loop: bool,
     roi: "Roi | None",
     loading: dict[str, Any],
     streaming: dict[str, Any],
     outputs: dict[str, Any],
     plastic: dict[str, Any],
 ) -> None:
-    """Classify a camera, a video or a folder, until it ends or Ctrl-C."""
-    from edge_cil.running import run_stream
+    """Classify a camera, a video or a folder, until it ends or Ctrl-C. With --web alone, answer uploads."""
+    from edge_cil.running import run_stream, serve_uploads
     from edge_cil_runtime.loaded import Model
+    from edge_cil_runtime.stream.sources import looped
 
-    if (camera is None) == (source is None):
-        raise click.UsageError("give either --camera or --source")
+    sources = (camera is not None) + (source is not None)
+    if sources == 2 or not (sources or outputs.get("web")):
+        raise click.UsageError("give either --camera or --source, or --web alone")
+    if not sources and (needless := [*(outputs.keys() - {"web", "token"}), *streaming, *(["roi"] if roi else [])]):
+        raise click.UsageError(f"--{needless[0].replace('_', '-')} needs --camera or --source")
+    if loop and source is None:
+        raise click.UsageError("--loop needs --source")
     with Model(model, LoadSettings(**loading)) as loaded:
+        if not sources:
+            return serve_uploads(loaded, outputs["web"], outputs.get("token"))
         name = int(camera) if camera and camera.isdecimal() else camera or source or ""
-        run_stream(loaded.stream(name, roi, PlasticSettings(**plastic), **streaming), OutputSettings(**outputs))
+        frames = looped(str(name), StreamSettings(**streaming).fps) if loop else name
+        run_stream(loaded.stream(frames, roi, PlasticSettings(**plastic), **streaming), OutputSettings(**outputs))
 
 
 @click.command("eval")

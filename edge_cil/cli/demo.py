@@ -1,9 +1,12 @@
 """The demo command."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
+from edge_cil.cli.options import settings_options
+from edge_cil.settings import OutputSettings
 from edge_cil_runtime.errors import require
 
 BACKBONE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
@@ -12,12 +15,15 @@ BACKBONE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 @click.command()
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), default="demo-output", show_default=True)
 @click.option("--backbone", default=BACKBONE, show_default=True, help="A timm name, or a folder.")
-def demo(out: Path, backbone: str) -> None:
-    """Train, export and run on a synthetic belt of parts."""
-    from edge_cil.demo import story
+@settings_options(OutputSettings, "outputs", only=("web", "token"))
+def demo(out: Path, backbone: str, outputs: dict[str, Any]) -> None:
+    """Train, export and run on a synthetic belt of parts. With --web, watch it and teach it in a browser."""
+    from edge_cil.demo import story, web
 
-    for module, extra in (("timm", "train"), ("cv2", "camera")):
-        require(module, extra)
+    require("cv2", "camera")
+    if outputs.get("web"):
+        require("edge_cil_runtime.serve.server", "serve")
+        return web.serve_belt(out, backbone, OutputSettings(**outputs))
     model = story.build_model(out, backbone)
     story.run_belt(model, out)
     story.dim_the_light(model, out)

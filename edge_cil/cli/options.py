@@ -16,6 +16,14 @@ Command = Callable[..., None]
 model_argument = click.argument("model", type=click.Path())
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
+# What some settings' options need beyond their type. Secrets may come from the environment, where `ps` shows none.
+PARTICULARS: dict[str, dict[str, Any]] = {
+    "web": {"is_flag": False, "flag_value": "8080", "metavar": "[[HOST:]PORT]"},
+    "token": {"envvar": "EDGE_CIL_TOKEN", "show_envvar": True},
+    "mqtt": {"envvar": "EDGE_CIL_MQTT", "show_envvar": True, "metavar": "URL"},
+    "mqtt-ca": {"metavar": "FILE"},
+}
+
 
 def settings_options(
     settings: type[Settings], into: str, prefix: str = "", only: tuple[str, ...] = ()
@@ -39,7 +47,8 @@ def settings_options(
             elif least is not None:
                 kind = (click.IntRange if kind is int else click.FloatRange)(least, most)
             flag = f"--{name}/--no-{name}" if kind is bool else f"--{name}"
-            click.option(flag, type=kind, default=spec.default, show_default=True, help=spec.metadata["help"])(gather)
+            details = {"help": spec.metadata["help"], **PARTICULARS.get(name, {})}
+            click.option(flag, type=kind, default=spec.default, show_default=True, **details)(gather)
         return gather
 
     return decorate

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from edge_cil_runtime.stream.opencv import opencv
 WIDTH, HEIGHT = 480, 360
 FPS = 15
 FRAMES_PER_PART = 24
+SLIDING, TURNING = 6, 8 * FPS  # frames, on the endless belt
 EMPTY = "empty belt"
 CANVAS = 400  # parts are drawn large, and scaled down to smooth their edges
 HOLE = (0, 0, 0, 0)
@@ -74,6 +76,13 @@ def _key(draw: Draw) -> None:
     draw.circle((85, 200), 28, HOLE)
 
 
+def _knob(draw: Draw) -> None:
+    for x, y in _star(5, (105,)):
+        draw.circle((x, y), 68, "#9a6fd8")
+    draw.circle((200, 200), 85, "#7a4fc0", "#4c2d86", 6)
+    draw.line((200, 200, 270, 200), "#f4efff", 16)
+
+
 PARTS: dict[str, Callable[[Draw], None]] = {
     "gear": _gear,
     "washer": _washer,
@@ -83,6 +92,7 @@ PARTS: dict[str, Callable[[Draw], None]] = {
     "bracket": _bracket,
     "fuse": _fuse,
     "key": _key,
+    "knob": _knob,
 }
 
 
@@ -119,6 +129,17 @@ def belt_frames(
             yield BeltFrame(picture, name if abs(offset) < 120 and step >= 6 else None)
 
 
+def endless_belt(names: Sequence[str]) -> Iterator[np.ndarray]:
+    """Each part slides in, turns under the camera for long enough to be taught by hand, and slides out."""
+    random = np.random.default_rng(3)
+    slide = (WIDTH / 2 + 130) * np.linspace(0, 1, SLIDING + 1)[1:] ** 2
+    for name in cycle(names):
+        side, angle = int(random.uniform(200, 235)), random.uniform(0, 360)
+        for step, offset in enumerate([*-slide[::-1], *[0] * TURNING, *slide]):
+            part = _posed(name, angle + 3 * step, side, Image.Resampling.NEAREST)
+            yield _scene(part, WIDTH / 2 + offset, offset, 1, random)
+
+
 def write_video(path: Path, frames: Iterator[BeltFrame]) -> list[str | None]:
     """Returns what each frame shows."""
     cv2, truth = opencv(), []
@@ -131,10 +152,14 @@ def write_video(path: Path, frames: Iterator[BeltFrame]) -> list[str | None]:
 
 
 def _sprite(name: str, random: np.random.Generator) -> Image.Image:
+    side = int(random.uniform(190, 240))
+    return _posed(name, random.uniform(0, 360), side, Image.Resampling.BILINEAR)
+
+
+def _posed(name: str, angle: float, side: int, resampling: Image.Resampling) -> Image.Image:
     sprite = Image.new("RGBA", (CANVAS, CANVAS))
     PARTS[name](ImageDraw.Draw(sprite))
-    side = int(random.uniform(190, 240))
-    sprite = sprite.rotate(random.uniform(0, 360), Image.Resampling.BILINEAR).resize((side, side))
+    sprite = sprite.rotate(angle, resampling).resize((side, side))
     shadow = Image.new("RGBA", sprite.size)
     shadow.putalpha(sprite.getchannel("A").point(lambda alpha: alpha // 2).filter(ImageFilter.GaussianBlur(4)))
     return Image.alpha_composite(shadow.rotate(0, translate=(5, 6)), sprite)

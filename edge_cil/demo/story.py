@@ -11,7 +11,7 @@ import edge_cil
 from edge_cil.demo.belt import EMPTY, FPS, FRAMES_PER_PART, belt_frames, write_photos, write_video
 from edge_cil.evaluation import cost
 from edge_cil_runtime.classify.prediction import Prediction
-from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.errors import EdgeCilError, require
 from edge_cil_runtime.stream.sinks import Background
 from edge_cil_runtime.stream.video import AnnotatedVideo
 
@@ -27,6 +27,7 @@ MARKER = ".edge-cil-demo"
 
 def build_model(out: Path, backbone: str) -> Path:
     """Learn the belt's parts in two tasks, and export."""
+    require("timm", "train")
     if any(out.glob("*")) and not (out / MARKER).exists():
         raise EdgeCilError(f"{out} holds other files; name a new folder with --out")
     model = out / "model"
@@ -44,10 +45,14 @@ def build_model(out: Path, backbone: str) -> Path:
     return model
 
 
-def run_belt(model: Path, out: Path) -> None:
+def fitting_budget(model: Path) -> int:
     with edge_cil.load(model) as loaded:
         single = sorted(loaded.predict(frame.picture).latency_ms for frame in belt_frames([EMPTY]))
-    budget = math.ceil(BUDGET_PASSES * single[len(single) // 2])
+    return math.ceil(BUDGET_PASSES * single[len(single) // 2])
+
+
+def run_belt(model: Path, out: Path) -> None:
+    budget = fitting_budget(model)
     parts = [*OLD[1:3], NEW[0], EMPTY, *OLD[3:], *NEW[1:], UNTAUGHT]
     truth = write_video(out / "belt.avi", belt_frames(parts))
     with edge_cil.load(model, budget_ms=budget) as loaded:

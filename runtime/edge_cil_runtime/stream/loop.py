@@ -51,7 +51,7 @@ class Stream:
         self._roi = roi
         self._stop = Event()
         self._notices: list[Notice] = []
-        self._unreadable: list[str] = []
+        self._unreadable: dict[str, None] = {}  # each once, though a looped source repeats them
         self._stillness = Stillness() if settings.reuse and source.kind != "folder" else None
         self._smoother = Smoother() if settings.smooth and source.kind != "folder" else None
         self.parallel = not self.live and model.settings.budget_ms is None
@@ -59,6 +59,15 @@ class Stream:
     def stop(self) -> None:
         """End the stream after the frames under way. Any thread or signal handler may call it."""
         self._stop.set()
+
+    def look_at(self, region: Region | None) -> None:
+        """From the next frame on, see only this part of it, or the whole."""
+        self._roi, self.region = None, region
+
+    def answer_afresh(self) -> None:
+        """Do not reuse the last answer for the next frame."""
+        if self._stillness:
+            self._stillness.expire()
 
     def __iter__(self) -> Iterator[Prediction]:
         return (prediction for _, prediction in self.results())
@@ -81,6 +90,8 @@ class Stream:
                 assert last is not None
                 if shot.answer:
                     self.adaptation.observe(shot)
+                elif last.revision != self.model.classifier.manifest.revision:
+                    self.answer_afresh()
                 prediction = self._predict(shot, last)
                 self._pass_on_notices()
                 for sink in self.sinks:
@@ -90,6 +101,7 @@ class Stream:
                 if self.live:
                     allowed = self.model.budget or SPARE_PASSES * engine.cost.typical
                     self.adaptation.rest(allowed - shot.seconds - (perf_counter() - answered))
+            self._pass_on_notices()
         if self._unreadable:
             raise EdgeCilError("\n".join(self._unreadable))
 
@@ -114,8 +126,8 @@ class Stream:
             started = perf_counter()
             self.counts["dropped"] += item.index - expected
             expected = item.index + 1
-            if self._roi and isinstance(item.picture, np.ndarray):
-                self.region, self._roi = Region.of(self._roi, _size(item.picture)), None
+            if (roi := self._roi) and isinstance(item.picture, np.ndarray):
+                self.look_at(Region.of(roi, _size(item.picture)))
             shot = Shot(item, self.region)
             if self._stillness and isinstance(item.picture, np.ndarray):
                 shot.reused = self._stillness.unchanged(_crop(item.picture, shot.region), item.time)
@@ -165,7 +177,7 @@ class Stream:
 
     def _notify(self, notice: Notice) -> None:
         if notice["event"] == "unreadable":
-            self._unreadable.append(notice["message"])
+            self._unreadable[notice["message"]] = None
         else:
             log.warning("%s", notice["message"])
         for sink in self.sinks:

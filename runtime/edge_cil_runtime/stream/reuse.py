@@ -18,6 +18,9 @@ class Stillness:
         self._answered: np.ndarray | None = None
         self._answered_at = 0.0
 
+    def expire(self) -> None:
+        self._answered_at = -np.inf
+
     def unchanged(self, picture: np.ndarray, time: float) -> bool:
         """If not, this frame is taken as the next to be answered."""
         cells = _cell_means(picture)

@@ -1,6 +1,7 @@
 """Where answers go."""
 
 import json
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -32,42 +33,52 @@ class Sink:
         pass
 
 
-class JsonLines(Sink):
+class Lines(Sink):
+    """A file, or - for standard output, that only ever holds whole lines."""
+
     def __init__(self, path: str) -> None:
         super().__init__()
-        self._name = path
+        self._name = "standard output" if path == "-" else path
         if path != "-":
             Path(path).parent.mkdir(parents=True, exist_ok=True)
         # Unbuffered: a line is out as soon as it is written, and a full disk leaves nothing to fail again at the end.
         self._file = open(sys.stdout.fileno() if path == "-" else path, "wb", 0, closefd=path != "-")  # noqa: SIM115
 
-    def answer(self, shot: Shot, prediction: Prediction) -> None:
-        self.notice(prediction.to_dict())
-
-    def notice(self, notice: dict[str, Any]) -> None:
-        line = json.dumps(notice).encode() + b"\n"
+    def write(self, text: str) -> None:
+        line, written = text.encode(errors="backslashreplace") + b"\n", 0
         try:
-            while line:
-                line = line[self._file.write(line) :]
+            while written < len(line):
+                written += self._file.write(line[written:])
         except BrokenPipeError:
             raise
         except OSError as error:
+            if written:
+                with suppress(OSError):
+                    self._file.truncate(self._file.seek(-written, os.SEEK_CUR))
             raise EdgeCilError(f"cannot write {self._name}: {error.strerror}") from error
 
     def close(self) -> None:
         self._file.close()
 
 
+class JsonLines(Lines):
+    def answer(self, shot: Shot, prediction: Prediction) -> None:
+        self.write(json.dumps(prediction.to_dict()))
+
+    def notice(self, notice: Notice) -> None:
+        self.write(json.dumps(notice))
+
+
 class Background(Sink):
     """Runs a sink on its own thread. Behind a live source it drops what it cannot take, and outlives its errors."""
 
-    def __init__(self, sink: Sink, live: bool, backlog: int, pictures: bool = True) -> None:
-        """Without `pictures`, the backlog holds no frames, and so can be long."""
+    def __init__(self, sink: Sink, live: bool, backlog: int, pictures: bool = True, quiet: bool = False) -> None:
+        """Without `pictures`, the backlog holds no frames, and so can be long. A `quiet` one drops without a word."""
         super().__init__()
         self._sink, self._live, self._pictures = sink, live, pictures
         self._calls: Queue[tuple[Callable[..., None], tuple[Any, ...]] | None] = Queue(backlog)
         self._error: Exception | None = None
-        self._dropping = False
+        self._dropping = quiet
         self.notices = sink.notices
         self._thread = Thread(target=self._drain, name=type(sink).__name__, daemon=True)
         self._thread.start()

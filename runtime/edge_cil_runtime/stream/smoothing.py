@@ -29,10 +29,14 @@ class Smoother:
             held, scene = self._held
             self._against += 1 if direction @ scene < SAME_SCENE or _clearly_differs(prediction, held.label) else FAINT
             if self._against < FRAMES - 1e-6:
-                shown = {name: getattr(held, name) for name in ("label", "confidence", "top", "familiarity")}
-                return replace(prediction, **shown)
+                return with_verdict(prediction, held)
         self._held, self._against = (prediction, direction), 0.0
         return prediction
+
+
+def with_verdict(prediction: Prediction, other: Prediction) -> Prediction:
+    """This frame's record, saying what the other says."""
+    return replace(prediction, **{name: getattr(other, name) for name in ("label", "confidence", "top", "familiarity")})
 
 
 def _clearly_differs(prediction: Prediction, label: str | None) -> bool:

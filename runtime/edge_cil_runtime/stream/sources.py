@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -43,6 +44,26 @@ def picture_source(name: str, pictures: Sequence[ImageLike], fps: float) -> Sour
         return (Frame(describe(picture), index, index / fps, picture) for index, picture in enumerate(pictures))
 
     return Source(name, "folder", fps, read, len(pictures))
+
+
+def looped(path: str, default_fps: float) -> Source:
+    """A video or folder over and over, as one stream."""
+    first = open_source(path, default_fps)
+
+    def read(stop: Event) -> Iterator[Frame | Notice]:
+        source, count, time = first, 0, 0.0
+        while True:
+            before, start = count, time
+            for item in source.read(stop):
+                if isinstance(item, Frame):
+                    item = replace(item, index=count, time=start + item.time)
+                    count, time = count + 1, item.time + 1 / source.fps
+                yield item
+            if stop.is_set() or count == before:
+                return
+            source = open_source(path, default_fps)
+
+    return replace(first, read=read, length=None)
 
 
 def _rate(capture: Any, default: float) -> float:

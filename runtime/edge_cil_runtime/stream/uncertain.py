@@ -2,14 +2,17 @@
 
 import io
 from collections import deque
+from collections.abc import Collection
 from datetime import datetime
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from edge_cil_runtime.classify.classifier import Answer
 from edge_cil_runtime.classify.heads import project, unit
 from edge_cil_runtime.classify.prediction import Prediction
+from edge_cil_runtime.classify.unknowns import THRESHOLD
 from edge_cil_runtime.images import open_image
 from edge_cil_runtime.model.files import write_atomically
 from edge_cil_runtime.stream.frames import Shot
@@ -21,20 +24,13 @@ REMEMBERED = 1000
 LONGEST_SIDE = 1024
 
 
-class Doubts:
-    """Picks the frames that are unknown or doubtful, and unlike those picked lately."""
+def is_doubtful(answer: Answer) -> bool:
+    """By the frame's own answer, whatever smoothing shows."""
+    return answer.familiarity < THRESHOLD or answer.probabilities.max() < DOUBTFUL
 
-    def __init__(self) -> None:
-        self._picked: deque[np.ndarray] = deque(maxlen=REMEMBERED)
 
-    def pick(self, shot: Shot, prediction: Prediction) -> bool:
-        if shot.answer is None or (prediction.label is not None and prediction.confidence >= DOUBTFUL):
-            return False
-        direction = unit(shot.answer.embedding)
-        if self._picked and project(direction, np.array(self._picked)).max() >= TWIN:
-            return False
-        self._picked.append(direction)
-        return True
+def has_twin(direction: np.ndarray, others: Collection[np.ndarray]) -> bool:
+    return len(others) > 0 and project(direction, np.array(others)).max() >= TWIN
 
 
 def seen_picture(shot: Shot) -> Image.Image:
@@ -48,22 +44,26 @@ class SaveUncertain(Sink):
 
     def __init__(self, folder: str | Path, cap_mb: float) -> None:
         super().__init__()
-        self._folder, self._doubts, self._full = Path(folder), Doubts(), False
+        self._folder, self._full = Path(folder), False
+        self._saved: deque[np.ndarray] = deque(maxlen=REMEMBERED)
         self._folder.mkdir(parents=True, exist_ok=True)
         self._room = cap_mb * 1e6 - sum(path.stat().st_size for path in self._folder.glob("*.jpg"))
 
     def answer(self, shot: Shot, prediction: Prediction) -> None:
-        if self._full or not self._doubts.pick(shot, prediction):
+        if self._full or shot.answer is None or not is_doubtful(shot.answer):
+            return
+        if has_twin(direction := unit(shot.answer.embedding), self._saved):
             return
         image, file = seen_picture(shot), io.BytesIO()
         image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
         image.save(file, "JPEG", quality=92)
-        self._room -= file.tell()
-        if self._room < 0:
+        if file.tell() > self._room:
             self._full = True
             self.notices.append({"event": "uncertain_full", "message": f"{self._folder} is at its cap; saving no more"})
             return
-        kind = "unknown" if prediction.label is None else "doubtful"
+        kind = "unknown" if shot.answer.familiarity < THRESHOLD else "doubtful"
         write_atomically(
             self._folder / f"{datetime.now():%Y%m%d-%H%M%S}-{prediction.frame:07}-{kind}.jpg", file.getvalue()
         )
+        self._room -= file.tell()
+        self._saved.append(direction)

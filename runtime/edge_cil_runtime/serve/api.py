@@ -1,0 +1,249 @@
+"""The HTTP API. Class names travel in bodies, never in paths."""
+
+import asyncio
+import json
+import mimetypes
+from collections.abc import AsyncIterator, Callable
+from dataclasses import asdict
+from importlib.metadata import version
+from importlib.resources import files
+from time import perf_counter
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body, FastAPI, Form, HTTPException, Request, Response, UploadFile
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, StreamingResponse
+from PIL import Image
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from edge_cil_runtime.classify.prediction import Prediction
+from edge_cil_runtime.classify.preprocess import compact, decode
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.model.manifest import Manifest
+from edge_cil_runtime.serve.device import Device
+from edge_cil_runtime.serve.guard import PAGE
+from edge_cil_runtime.serve.metrics import Metrics
+from edge_cil_runtime.serve.monitor import STALLED_AFTER, Monitor
+from edge_cil_runtime.serve.pictures import Preview, encode
+from edge_cil_runtime.stream.frames import Region, Shot
+from edge_cil_runtime.stream.uncertain import seen_picture
+from edge_cil_runtime.teach.burst import best_frames
+from edge_cil_runtime.teach.report import TeachReport
+
+MAX_PHOTOS = 200  # in one request
+EVENT_INTERVAL, STATUS_INTERVAL = 0.1, 0.5  # seconds
+
+Name = Annotated[str, Body(embed=True)]
+FrameIds = Annotated[list[int], Body(embed=True)]
+
+
+class Json(JSONResponse):
+    """Written as the CLI writes it: in ASCII, so that a file name that is not UTF-8 passes too."""
+
+    def render(self, content: Any) -> bytes:
+        return json.dumps(content).encode()
+
+
+def create_app(device: Device, closing: Callable[[], bool]) -> FastAPI:
+    # FastAPI's own documentation pages load their scripts from another site.
+    app = FastAPI(
+        title="edge-cil",
+        version=version("edge-cil"),
+        description="A server that has a token wants it in the header `Authorization: Bearer TOKEN`.",
+        docs_url=None,
+        redoc_url=None,
+    )
+    for add_routes in (_answering, _classes, _review, _camera, _health, _page):
+        add_routes(app.router, device)
+
+    @app.get("/api/events", response_class=StreamingResponse)
+    async def events() -> Response:
+        """Server-sent events: an `answer` for each frame, each `notice`, and the `status` twice a second."""
+        return StreamingResponse(_events(device, closing), media_type="text/event-stream")
+
+    @app.exception_handler(EdgeCilError)
+    async def refuse(_: Request, error: EdgeCilError) -> Response:
+        return Json({"detail": str(error)}, 507 if isinstance(error.__cause__, OSError) else 400)
+
+    @app.exception_handler(RequestValidationError)
+    async def explain(_: Request, error: RequestValidationError) -> Response:
+        return Json({"detail": "; ".join(f"{one['loc'][-1]}: {one['msg']}" for one in error.errors())}, 422)
+
+    return app
+
+
+def _answering(api: APIRouter, device: Device) -> None:
+    @api.post("/api/predict", response_model=Prediction)
+    async def predict(image: UploadFile) -> Response:
+        """Classify an image: the record of `predict --json`."""
+        prediction = await device.in_turn(lambda: device.model.predict(image.file.read(), image.filename))
+        device.uploads += 1
+        return Json(prediction.to_dict())
+
+    @api.post("/api/trigger", response_model=Prediction)
+    async def trigger() -> Response:
+        """Classify the first frame captured after this request, with no reuse and no smoothing."""
+        _shot(device)
+        try:
+            prediction = await asyncio.wait_for(asyncio.wrap_future(_monitor(device).trigger()), STALLED_AFTER)
+        except asyncio.TimeoutError:
+            raise HTTPException(503, "the camera gives no picture") from None
+        return Json(prediction.to_dict())
+
+
+def _classes(api: APIRouter, device: Device) -> None:
+    model = device.model
+
+    async def changed(work: Callable[[], Manifest]) -> Response:
+        manifest = await device.change(work)
+        return Json({"revision": manifest.revision, "change": manifest.change})
+
+    @api.get("/api/classes")
+    def classes() -> Response:
+        """The list of `classes --json`."""
+        return Json(model.classes())
+
+    @api.post("/api/classes", response_model=TeachReport)
+    async def teach(
+        name: Annotated[str, Form()],
+        images: list[UploadFile],
+        burst: Annotated[bool, Form(description="They are a run of frames: keep the sharp, distinct ones.")] = False,
+        dry_run: Annotated[bool, Form()] = False,
+    ) -> Response:
+        """Teach a class, new or not: the report of `teach --json`."""
+        if len(images) > MAX_PHOTOS:
+            raise HTTPException(413, f"send at most {MAX_PHOTOS} photos at a time")
+
+        def work() -> TeachReport:
+            preprocessing = model.classifier.manifest.network.preprocessing
+            photos = [compact(decode(one.file.read(), preprocessing, one.filename), preprocessing) for one in images]
+            return model.teach(name, best_frames(photos) if burst else photos, dry_run)
+
+        return Json(asdict(await device.change(work)))
+
+    @api.post("/api/classes/rename")
+    async def rename(name: Name, new_name: Name) -> Response:
+        return await changed(lambda: model.rename(name, new_name))
+
+    @api.post("/api/classes/forget")
+    async def forget(name: Name, move_to: Annotated[str | None, Body()] = None) -> Response:
+        """Remove a class, or give its photos to the class `move_to`."""
+        return await changed(lambda: model.forget(name, move_to=move_to))
+
+    @api.post("/api/classes/undo")
+    async def undo(to: Annotated[int | None, Body(embed=True)] = None) -> Response:
+        """Take back the last change, or return to the revision `to`."""
+        return await changed(lambda: model.undo(to))
+
+
+def _review(api: APIRouter, device: Device) -> None:
+    queue = device.review
+
+    @api.get("/api/review")
+    def review() -> Response:
+        """The unknown and doubtful frames, in groups that look alike."""
+        return Json(queue.groups())
+
+    @api.get("/api/review/{frame}.jpg", response_class=Response)
+    def thumbnail(frame: int) -> Response:
+        return Response(queue.frames([frame])[0].thumbnail, media_type="image/jpeg")
+
+    @api.post("/api/review/teach", response_model=TeachReport)
+    async def teach_frames(name: Name, frames: FrameIds) -> Response:
+        photos = [frame.pixels for frame in queue.frames(list(dict.fromkeys(frames)))]
+        report = await device.change(lambda: device.model.teach(name, photos))
+        queue.remove(frames)
+        return Json(asdict(report))
+
+    @api.post("/api/review/dismiss", status_code=204)
+    def dismiss(frames: FrameIds) -> None:
+        queue.remove(frames, for_good=True)
+
+
+def _camera(api: APIRouter, device: Device) -> None:
+    preview = Preview()
+
+    @api.get("/api/picture.jpg", response_class=Response)
+    def picture() -> Response:
+        """The whole frame, small enough for a screen."""
+        return Response(preview.of(_shot(device)), media_type="image/jpeg")
+
+    @api.get("/api/seen.png", response_class=Response)
+    def seen() -> Response:
+        """The frame as the model sees it, without loss: a photo to teach from."""
+        pixels = compact(seen_picture(_shot(device)), device.model.classifier.manifest.network.preprocessing)
+        return Response(encode(Image.fromarray(pixels), "PNG", compress_level=0), media_type="image/png")
+
+    @api.put("/api/region", status_code=204)
+    async def set_region(region: Region) -> None:
+        """The part of the frame that the model sees, in shares of the frame."""
+        _monitor(device).stream.look_at(region)
+
+    @api.delete("/api/region", status_code=204)
+    async def clear_region() -> None:
+        _monitor(device).stream.look_at(None)
+
+    @api.post("/api/adaptation/freeze", status_code=204)
+    def freeze(frozen: Annotated[bool, Body(embed=True)] = True) -> None:
+        _monitor(device).stream.adaptation.freeze(frozen)
+
+    @api.post("/api/adaptation/reset", status_code=204)
+    def reset() -> None:
+        _monitor(device).stream.adaptation.reset()
+
+
+def _health(api: APIRouter, device: Device) -> None:
+    collector = Metrics(device)
+
+    @api.get("/api/status")
+    async def status() -> Response:
+        return Json(device.status())
+
+    @api.get("/healthz")
+    async def health() -> Response:
+        """503 while there is a source and no frames come from it."""
+        camera = device.monitor.camera if device.monitor else None
+        healthy = camera in ("live", None)
+        return Json({"healthy": healthy, "camera": camera}, 200 if healthy else 503)
+
+    @api.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
+
+
+def _page(api: APIRouter, _: Device) -> None:
+    async def page(request: Request) -> Response:
+        name = PAGE[request.scope["path"]]
+        return Response(files(__package__).joinpath(name).read_bytes(), media_type=mimetypes.guess_type(name)[0])
+
+    for path in PAGE:
+        api.add_route(path, page, include_in_schema=False)
+
+
+async def _events(device: Device, closing: Callable[[], bool]) -> AsyncIterator[str]:
+    """It looks for news, so the frame loop never wakes it. A reader that falls far behind skips ahead."""
+    monitor, status_due = device.monitor, 0.0
+    sent = monitor.last_event if monitor else 0
+    while not closing():
+        news: list[tuple[str, dict[str, Any]]] = []
+        if perf_counter() >= status_due:
+            status_due = perf_counter() + STATUS_INTERVAL
+            news.append(("status", device.status()))
+        for number, event in monitor.events_after(sent) if monitor else ():
+            news.append(("answer", event.to_dict()) if isinstance(event, Prediction) else ("notice", event))
+            sent = number
+        if news:
+            yield "".join(f"event: {kind}\ndata: {json.dumps(record)}\n\n" for kind, record in news)
+        await asyncio.sleep(EVENT_INTERVAL)
+
+
+def _monitor(device: Device) -> Monitor:
+    if device.monitor is None:
+        raise HTTPException(409, "there is no camera: this server answers uploads only")
+    return device.monitor
+
+
+def _shot(device: Device) -> Shot:
+    if shot := _monitor(device).shot:
+        return shot
+    raise HTTPException(503, "the camera gives no picture")

@@ -1,0 +1,128 @@
+"""Unknown and doubtful frames that wait for a name, grouped by likeness. They are held in memory only."""
+
+import threading
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from time import time_ns
+from typing import Any
+
+import numpy as np
+
+from edge_cil_runtime.classify.classifier import Answer
+from edge_cil_runtime.classify.heads import project, unit
+from edge_cil_runtime.classify.prediction import Prediction
+from edge_cil_runtime.classify.preprocess import compact
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.loaded import Model
+from edge_cil_runtime.serve.pictures import small_jpeg
+from edge_cil_runtime.stream.frames import Shot
+from edge_cil_runtime.stream.sinks import Sink
+from edge_cil_runtime.stream.uncertain import REMEMBERED, has_twin, is_doubtful, seen_picture
+
+MAX_GROUPS = 12
+GROUP_FRAMES = 12
+ALIKE = 0.75  # the mean cosine to a group's frames from which a frame joins it
+THUMBNAIL_SIDE = 160
+
+
+@dataclass(frozen=True)
+class Waiting:
+    pixels: np.ndarray
+    thumbnail: bytes
+    embedding: np.ndarray
+
+
+@dataclass
+class Group:
+    id: int
+    frames: dict[int, Waiting] = field(default_factory=dict)
+    sightings: int = 0  # frames like these, kept or not
+    last_seen: int = 0
+
+    def directions(self) -> np.ndarray:
+        return unit(np.array([frame.embedding for frame in self.frames.values()]))
+
+
+class ReviewQueue(Sink):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self._model = model
+        self._ids = count(time_ns() // 1000)  # a page left open over a restart must not name other frames
+        self.version = next(self._ids)  # changes with what `groups` lists
+        self._lock = threading.Lock()
+        self._groups: list[Group] = []
+        self._dismissed: deque[np.ndarray] = deque(maxlen=REMEMBERED)
+        self._revision = model.classifier.manifest.revision
+
+    def answer(self, shot: Shot, prediction: Prediction) -> None:
+        with self._lock:
+            self._drop_recognised()
+            if shot.answer and shot.answer.revision == self._revision and is_doubtful(shot.answer):
+                self._add(shot, shot.answer.embedding)
+
+    def groups(self) -> list[dict[str, Any]]:
+        """The most often seen first."""
+        with self._lock:
+            self._drop_recognised()
+            return [self._describe(group) for group in sorted(self._groups, key=lambda group: -group.sightings)]
+
+    def frames(self, ids: Sequence[int]) -> list[Waiting]:
+        with self._lock:
+            held = {id_: frame for group in self._groups for id_, frame in group.frames.items()}
+        if found := [held[id_] for id_ in ids if id_ in held]:
+            return found
+        raise EdgeCilError("these frames are no longer in the queue")
+
+    def remove(self, ids: Collection[int], for_good: bool = False) -> None:
+        """With `for_good`, their near-duplicates stay out too."""
+        with self._lock:
+            self._remove(ids, for_good)
+
+    def _add(self, shot: Shot, embedding: np.ndarray) -> None:
+        direction = unit(embedding)
+        if has_twin(direction, self._dismissed):
+            return
+        likeness = [project(direction, group.directions()).mean() for group in self._groups]
+        if likeness and max(likeness) >= ALIKE:
+            group = self._groups[int(np.argmax(likeness))]
+        else:
+            if len(self._groups) >= MAX_GROUPS:  # a passing hand makes way before a part that keeps coming
+                self._groups.remove(min(self._groups, key=lambda one: (len(one.frames) > 2, one.last_seen)))
+            self._groups.append(group := Group(next(self._ids)))
+        group.sightings, group.last_seen = group.sightings + 1, shot.frame.index
+        if not group.frames or (len(group.frames) < GROUP_FRAMES and not has_twin(direction, group.directions())):
+            seen = seen_picture(shot)
+            pixels = compact(seen, self._model.classifier.manifest.network.preprocessing)
+            self.version = next(self._ids)
+            group.frames[self.version] = Waiting(pixels, small_jpeg(seen, THUMBNAIL_SIDE), embedding)
+
+    def _remove(self, ids: Collection[int], for_good: bool = False) -> None:
+        for group in self._groups:
+            for id_ in group.frames.keys() & ids:
+                frame = group.frames.pop(id_)
+                if for_good:
+                    self._dismissed.append(unit(frame.embedding))
+        self._groups = [group for group in self._groups if group.frames]
+        self.version = next(self._ids)
+
+    def _drop_recognised(self) -> None:
+        revision = self._model.classifier.manifest.revision
+        if revision != self._revision:
+            self._revision = revision
+            frames = [item for group in self._groups for item in group.frames.items()]
+            self._remove([id_ for id_, frame in frames if not is_doubtful(self._first_pass(frame.embedding))])
+
+    def _describe(self, group: Group) -> dict[str, Any]:
+        mean = np.mean([frame.embedding for frame in group.frames.values()], axis=0)
+        verdict = self._model.describe(self._first_pass(mean), "", 0)
+        return {
+            "id": group.id,
+            "frames": list(group.frames),
+            "kind": "unknown" if verdict.label is None else "doubtful",
+            "nearest": verdict.top[0].label if verdict.top else None,
+        }
+
+    def _first_pass(self, embedding: np.ndarray) -> Answer:
+        return self._model.classifier.answer(embedding, 1, lambda _: [])

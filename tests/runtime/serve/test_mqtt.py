@@ -1,0 +1,131 @@
+import json
+import os
+import signal
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+
+import edge_cil
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.serve import mqtt
+from edge_cil_runtime.serve.mqtt import Broker, Mqtt
+from tests.rig import MOSQUITTO, Command, Mosquitto, StandInCamera, payloads, running, until
+
+needs_mosquitto = pytest.mark.skipif(not MOSQUITTO, reason="mosquitto is not installed")
+NAME, PASSWORD = "Äpfel/りんご #+", "p@ss/w#rd?"
+
+
+@contextmanager
+def publishing(folder, photo, url, ca_file=None):
+    with edge_cil.load(folder) as model:
+        camera = StandInCamera(photo)
+        stream = model.stream(camera.source, adapt="off")
+        stream.sinks.append(Mqtt(url, stream, ca_file))
+        with running(stream) as predictions:
+            yield camera, predictions
+
+
+def last(messages, leaf):
+    return (payloads(messages, leaf) or [{}])[-1]
+
+
+@needs_mosquitto
+def test_each_change_is_published_once_and_the_state_is_retained(tmp_path, good_model, photos):
+    with edge_cil.load(good_model) as model:
+        model.rename("fuse", NAME)
+    with Mosquitto(tmp_path) as broker, broker.subscribed() as messages:
+        with publishing(good_model, photos / "test/gear/000.jpg", f"{broker.url}/line/1") as (camera, predictions):
+            until(lambda: len(predictions) > 5)
+            camera.show(photos / "test/fuse/000.jpg")
+            until(lambda: last(messages, "state").get("label") == NAME)
+            with broker.subscribed() as retained:
+                until(lambda: len(retained) >= 2 + len(mqtt.SENSORS))
+            assert last(retained, "state")["label"] == NAME and payloads(retained, "status") == ["online"]
+            for config in payloads(retained, "config"):
+                assert (config["state_topic"], config["availability_topic"]) == ("line/1/state", "line/1/status")
+                assert config["value_template"].strip("{ }").removeprefix("value_json.") in last(retained, "state")
+            camera.show(None)
+            until(lambda: last(messages, "state")["camera"] == "lost")
+            assert last(messages, "state")["label"] is None
+        until(lambda: last(messages, "status") == "offline")
+    assert [record["label"] for record in payloads(messages, "label")] == ["gear", NAME]
+    assert [record["event"] for record in payloads(messages, "event")] == ["camera_lost"]
+    ours = {message.topic for message in messages if not message.topic.startswith("homeassistant/sensor/")}
+    assert ours == {f"line/1/{leaf}" for leaf in ("label", "state", "status", "event")}
+
+
+@needs_mosquitto
+def test_run_outlives_its_broker_and_leaves_a_will(tmp_path, model, video):
+    broker = Mosquitto(tmp_path)
+    arguments = "--source", video, "--loop", "--realtime", "--adapt", "off", "--jsonl", "-", "--mqtt", broker.url
+
+    def events():
+        return [record["event"] for record in run.records() if "event" in record]
+
+    with Command("run", model, *arguments, env=os.environ | {"LC_ALL": "C"}) as run:
+        for outage in (1, 2):  # it starts before the broker does, and then the broker is killed
+            run.until(lambda: events().count("broker_lost") == outage)  # noqa: B023
+            answered = len(run.output)
+            run.until(lambda: len(run.output) > answered + 10)  # noqa: B023
+            with broker, broker.subscribed() as messages:
+                run.until(lambda: last(messages, "status") == "online" and last(messages, "state")["camera"] == "live")
+                run.until(lambda: events().count("broker_back") == outage)  # noqa: B023
+                if outage == 2:
+                    run.stop(signal.SIGKILL)
+                    until(lambda: last(messages, "status") == "offline")
+
+
+@needs_mosquitto
+def test_messages_wait_for_the_broker_in_a_bounded_queue(tmp_path, exported, monkeypatch):
+    monkeypatch.setattr(mqtt, "MAX_QUEUED", 5)
+    with edge_cil.load(exported) as model, Mosquitto(tmp_path) as broker, broker.subscribed() as messages:
+        sink = Mqtt(broker.url, model.stream(StandInCamera(None).source, adapt="off"))
+        until(lambda: payloads(messages, "status"))
+        broker.processes[0].send_signal(signal.SIGSTOP)
+        for number in range(50):
+            sink.notice({"event": number})
+        assert [notice["event"] for notice in sink.notices] == ["sink_behind"]
+        broker.processes[0].send_signal(signal.SIGCONT)
+        until(lambda: len(payloads(messages, "event")) >= 5)
+        sink.close()
+        until(lambda: last(messages, "status") == "offline")
+    assert [record["event"] for record in payloads(messages, "event")] == [0, 1, 2, 3, 4]
+
+
+@needs_mosquitto
+def test_tls_and_credentials(tmp_path, exported, photos):
+    key, certificate, users = (str(tmp_path / name) for name in ("key.pem", "certificate.pem", "users"))
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    subprocess.run(["mosquitto_passwd", "-b", "-c", users, "scale", PASSWORD], check=True)
+
+    def log_in(client):
+        client.tls_set(certificate)
+        client.username_pw_set("scale", PASSWORD)
+
+    settings, photo = f"certfile {certificate}\nkeyfile {key}\npassword_file {users}", photos / "test/gear/000.jpg"
+    with Mosquitto(tmp_path, settings) as broker, broker.subscribed(log_in) as messages:
+        url = f"mqtts://scale:{PASSWORD}@127.0.0.1:{broker.port}"
+        for wrong, authority, words in ((url, None, "--mqtt-ca"), (url.replace("p@", "x@"), certificate, "refused")):
+            with pytest.raises(EdgeCilError, match=words) as error, publishing(exported, photo, wrong, authority):
+                pass
+            assert "w#rd" not in str(error.value)
+        with publishing(exported, photo, url, certificate):
+            until(lambda: payloads(messages, "label"))
+    assert "w#rd" not in json.dumps([[message.topic, message.payload.decode()] for message in messages])
+
+
+def test_urls_as_people_type_them():
+    assert Broker.of("mqtt://hub") == Broker("hub", 1883, False, "", "", "")
+    assert Broker.of("MQTTS://me:a%40b@[::1]/shop/1/") == Broker("::1", 8883, True, "shop/1", "me", "a@b")
+    assert Broker.of(f"mqtt://me:{PASSWORD}@hub.test:9").password == PASSWORD
+
+
+@pytest.mark.parametrize(
+    "url", ["me:hunter2@hub", "http://me:hunter2@hub", "mqtt://me:hunter2@hub:99999", "mqtt://me:hunter2@hub/a/#"]
+)
+def test_a_bad_url_is_refused_without_its_password(url):
+    with pytest.raises(EdgeCilError, match="hub") as error:
+        Broker.of(url)
+    assert "hunter2" not in str(error.value)
