@@ -10,8 +10,10 @@ from PIL import Image
 
 import edge_cil
 from edge_cil_runtime.classify.prediction import Prediction
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.stream.frames import Frame, Shot
 from edge_cil_runtime.stream.opencv import opencv
-from edge_cil_runtime.stream.video import annotate
+from edge_cil_runtime.stream.video import CODECS, AnnotatedVideo, annotate
 from tests.conftest import cli, json_lines
 from tests.rig import FFMPEG, Command, http
 
@@ -86,6 +88,26 @@ def test_a_file_that_cannot_grow_is_named_and_holds_whole_lines(tmp_path, model,
     assert len(json_lines(records.read_text())) > 3
 
 
+@pytest.mark.parametrize("suffix", CODECS)
+def test_a_video_that_cannot_grow_is_named(tmp_path, suffix):
+    def write(frames):
+        sink, random = AnnotatedVideo(tmp_path / f"out{suffix}", 29.97), np.random.default_rng(0)
+        for index in range(frames):
+            shot = Shot(Frame("", index, 0, random.integers(0, 255, (61, 81, 3), np.uint8)))
+            sink.answer(shot, Prediction("", None, 0, [], 0, 1, 1, 1))
+        sink.close()
+
+    for frames in (1, 2, 13, 200):
+        write(frames)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(EdgeCilError, match="to its end"):
+        try:
+            resource.setrlimit(resource.RLIMIT_FSIZE, ((tmp_path / f"out{suffix}").stat().st_size // 2, limits[1]))
+            write(200)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
 def test_a_cut_off_video_is_answered_as_far_as_it_goes_and_named(tmp_path, exported, video):
     cut = tmp_path / "cut.avi"
     cut.write_bytes(video.read_bytes()[: video.stat().st_size // 3])
@@ -115,6 +137,7 @@ def test_a_phones_video_is_turned_upright(tmp_path, exported, video):
         ("--source belt.avi --jsonl belt.avi", 1, "destroy"),
         ("--source belt.avi --jsonl kept.jsonl --save-video out.txt", 1, ".mp4"),
         ("--source belt.avi --jsonl kept.jsonl --mqtt hub", 1, "mqtt[s]://"),
+        ("--source belt.avi --save-video \udcc4pfel.mp4", 1, "not UTF-8"),
         ("--web 0 --jsonl kept.jsonl", 2, "--jsonl needs"),
         ("", 2, "--camera or --source"),
     ],

@@ -228,7 +228,7 @@ function showFrames(answers) {
 }
 
 const classify = reporting(async ([file]) => {
-  if (status.camera || !file) return;
+  if (status.camera) return;
   const form = new FormData();
   form.append("image", file);
   showAnswer(await json("predict", "POST", form));
@@ -327,10 +327,29 @@ async function teach(name, photos, burst = false) {
   showReport(await json("classes", "POST", form));
 }
 
-const teachPhotos = reporting(async (files) => {
-  const photos = [...files].filter((file) => !file.name.startsWith("."));
-  if (photos.length) await teach(chosenName(), photos);
-});
+const teachPhotos = reporting((photos) => teach(chosenName(), photos));
+
+async function photosIn(entry) {
+  if (entry.name.startsWith(".")) return [];
+  if (entry.isFile) {
+    const file = await new Promise((found, failed) => entry.file(found, failed));
+    return file.type.startsWith("image/") || /\.hei[cf]$/i.test(file.name) ? [file] : [];
+  }
+  const reader = entry.createReader(), photos = [];
+  for (let batch; (batch = await new Promise((found, failed) => reader.readEntries(found, failed))).length; )
+    for (const child of batch) photos.push(...(await photosIn(child)));
+  return photos;
+}
+
+async function dropped({ items }) {
+  const found = [...items].filter(({ kind }) => kind === "file").map((item) => {
+    const entry = item.webkitGetAsEntry();
+    return entry?.isDirectory ? photosIn(entry) : item.getAsFile();
+  });
+  const photos = (await Promise.all(found)).flat();
+  if (!photos.length) throw new Error("There are no photos in what was dropped.");
+  return photos;
+}
 
 // A tap records for a few seconds by itself, for those who cannot hold a button.
 let recording = null;
@@ -394,13 +413,16 @@ Object.assign($("record"), {
 
 for (const [card, button, input, take] of [["teach", "add", "add-files", teachPhotos], ["view", "try", "try-file", classify]]) {
   $(button).onclick = () => $(input).click();
-  $(input).onchange = () => take([...$(input).files]).then(() => ($(input).value = ""));
+  $(input).onchange = () => {
+    if ($(input).files.length) take([...$(input).files]);
+    $(input).value = "";
+  };
   $(card).ondragover = () => $(card).classList.toggle("dropping", card === "teach" || !status.camera);
   $(card).ondragleave = () => $(card).classList.remove("dropping");
-  $(card).ondrop = (event) => {
+  $(card).ondrop = reporting(async (event) => {
     $(card).classList.remove("dropping");
-    take(event.dataTransfer.files);
-  };
+    await take(await dropped(event.dataTransfer));
+  });
 }
 document.ondragover = document.ondrop = (event) => event.preventDefault(); // else the browser leaves for the photo
 

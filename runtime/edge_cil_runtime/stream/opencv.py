@@ -4,7 +4,7 @@ import os
 from functools import cache
 from typing import Any
 
-from edge_cil_runtime.errors import require
+from edge_cil_runtime.errors import EdgeCilError, require
 
 
 @cache
@@ -16,3 +16,11 @@ def opencv() -> Any:
     cv2 = require("cv2", "camera")
     cv2.setNumThreads(1)  # its pool would spin on the engine's cores
     return cv2
+
+
+def file_name(path: str | os.PathLike[str]) -> str:
+    """Absolute, so that a colon in it names no protocol; and in UTF-8, as OpenCV crashes on anything else."""
+    try:
+        return os.fsencode(os.path.abspath(path)).decode()
+    except UnicodeDecodeError as error:
+        raise EdgeCilError(f"the path of the video {path} is not UTF-8; rename it") from error

@@ -14,7 +14,7 @@ from edge_cil_runtime.images import SUFFIXES, ImageLike, describe, expand_folder
 from edge_cil_runtime.limits import MAX_PIXELS
 from edge_cil_runtime.stream.cameras import is_live, open_camera
 from edge_cil_runtime.stream.frames import Frame, Notice, Source
-from edge_cil_runtime.stream.opencv import opencv
+from edge_cil_runtime.stream.opencv import file_name, opencv
 from edge_cil_runtime.stream.redaction import redact
 
 FIRST_RETRY, LONGEST_RETRY = 0.1, 1.0  # seconds
@@ -30,7 +30,7 @@ def open_source(source: int | str | os.PathLike[str], default_fps: float) -> Sou
     if os.path.isdir(name) or Path(name).suffix.lower() in SUFFIXES:
         return picture_source(name, expand_folders([name]), default_fps)
     cv2 = opencv()
-    capture = cv2.VideoCapture(os.fsencode(os.path.abspath(name)).decode(errors="replace"))
+    capture = cv2.VideoCapture(file_name(name))
     if not capture.isOpened():
         raise EdgeCilError(f"cannot read {name}: it is damaged, or not a video")
     if capture.get(cv2.CAP_PROP_FRAME_WIDTH) * capture.get(cv2.CAP_PROP_FRAME_HEIGHT) > MAX_PIXELS:

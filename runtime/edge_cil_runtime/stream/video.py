@@ -13,7 +13,7 @@ from edge_cil_runtime.classify.prediction import Prediction
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import open_image
 from edge_cil_runtime.stream.frames import Shot
-from edge_cil_runtime.stream.opencv import opencv
+from edge_cil_runtime.stream.opencv import file_name, opencv
 from edge_cil_runtime.stream.sinks import Sink
 
 CODECS = {".mp4": "mp4v", ".mov": "mp4v", ".mkv": "mp4v", ".avi": "MJPG"}
@@ -24,7 +24,7 @@ KNOWN, UNKNOWN, LATE, PLAIN = (110, 231, 160), (251, 191, 36), (248, 113, 113), 
 class AnnotatedVideo(Sink):
     def __init__(self, path: str | Path, fps: float) -> None:
         super().__init__()
-        self._path, self._fps = Path(path), fps
+        self._path, self._name, self._fps = Path(path), file_name(path), fps
         if self._path.suffix.lower() not in CODECS:
             raise EdgeCilError(f"cannot write {path}: a video's name must end in {', '.join(CODECS)}")
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -39,7 +39,7 @@ class AnnotatedVideo(Sink):
             if isinstance(picture, np.ndarray):
                 self._size = (image.width + image.width % 2, image.height + image.height % 2)
             codec = cv2.VideoWriter.fourcc(*CODECS[self._path.suffix.lower()])
-            self._writer = cv2.VideoWriter(str(self._path.absolute()), codec, self._fps, self._size)
+            self._writer = cv2.VideoWriter(self._name, codec, self._fps, self._size)
         if not self._writer.isOpened():
             raise EdgeCilError(f"cannot write {self._path}")
         if shot.region:
@@ -52,8 +52,17 @@ class AnnotatedVideo(Sink):
             self._written += 1
 
     def close(self) -> None:
-        if self._writer:
-            self._writer.release()
+        if not self._written:
+            return
+        self._writer.release()
+        # OpenCV does not say when a write fails, so the last frame is read back.
+        cv2 = opencv()
+        capture = cv2.VideoCapture(self._name)
+        capture.set(cv2.CAP_PROP_POS_FRAMES, self._written - 1)
+        whole = capture.grab() and capture.get(cv2.CAP_PROP_POS_FRAMES) >= self._written
+        capture.release()
+        if not whole:
+            raise EdgeCilError(f"cannot write {self._path} to its end; is the disk full?")
 
 
 def annotate(image: Image.Image, prediction: Prediction) -> Image.Image:

@@ -1,6 +1,6 @@
 """The page, in a real browser."""
 
-import base64
+import shutil
 
 import pytest
 from playwright.sync_api import expect
@@ -117,23 +117,20 @@ def test_on_a_phone_with_a_token_by_keyboard_and_from_the_queue(page, serve, goo
     expect(page.locator("#record")).to_be_disabled()
 
 
-def test_with_no_camera_photos_are_dropped_to_teach_and_to_classify(page, serve, good_model, photos):
+def test_with_no_camera_photos_are_dropped_to_teach_and_to_classify(tmp_path, page, serve, good_model, photos):
     server = serve(good_model, token="a-token-for-tests").server
     page.goto(f"{server.url}#token={server.token}")
     expect(page.locator("#camera")).to_have_text("Uploads only")
     assert page.url == server.url
 
     page.get_by_label("Class name").fill("key")
-    dropped = page.evaluate_handle(
-        """(photos) => {
-            const transfer = new DataTransfer();
-            for (const photo of photos)
-                transfer.items.add(new File([Uint8Array.from(atob(photo), (c) => c.charCodeAt(0))], "key.jpg"));
-            return transfer;
-        }""",
-        [base64.b64encode(photo.read_bytes()).decode() for photo in (photos / "extra/key").iterdir()],
-    )
-    page.dispatch_event("#teach", "drop", {"dataTransfer": dropped})
+    folder = shutil.copytree(photos / "extra/key", tmp_path / "keys/inner").parent
+    (folder / "Thumbs.db").write_text("no photo")
+    loose = shutil.move(folder / "inner/000.jpg", tmp_path / "loose.jpg")
+    box, browser = page.locator("#teach").bounding_box(), page.context.new_cdp_session(page)
+    data = {"items": [], "files": [str(folder), str(loose)], "dragOperationsMask": 1}
+    for kind in ("dragEnter", "dragOver", "drop"):
+        browser.send("Input.dispatchDragEvent", {"type": kind, "x": box["x"] + 9, "y": box["y"] + 9, "data": data})
     expect(page.locator("#report")).to_contain_text("key: 6 photos added")
     page.locator("#try-file").set_input_files(photos / "test/key/000.jpg")
     expect(page.locator("#label")).to_have_text("key")
