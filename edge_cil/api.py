@@ -28,7 +28,9 @@ def export(
     model: PathLike, data: PathLike | None = None, out: PathLike | None = None, **options: Any
 ) -> list["Export"]:
     """Export in place, or as a complete copy in `out`. `options` are `ExportSettings`."""
-    return require("edge_cil.exporting", "train").export(model, data, out, ExportSettings(**options))
+    from edge_cil import exporting
+
+    return exporting.export(model, data, out, ExportSettings(**options))
 
 
 def load(model: PathLike, **options: Any) -> "Model":

@@ -4,20 +4,22 @@ import logging
 import os
 import random
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import chain, islice, zip_longest
+from typing import TYPE_CHECKING
 
 from edge_cil.data.dataset import Dataset, read_dataset
-from edge_cil_export.exporter import SAMPLES, Exporter, Sample
-from edge_cil_export.settings import ExportSettings
-from edge_cil_export.targets import TARGETS
-from edge_cil_runtime.backends import is_installed, open_graph
-from edge_cil_runtime.backends.base import Graph
+from edge_cil_export.settings import SAMPLES, ExportSettings
+from edge_cil_runtime.backends import is_installed, open_proven
+from edge_cil_runtime.backends.base import EngineFailed, Graph
 from edge_cil_runtime.classify.preprocess import load_pixels
-from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.model.exports import Export, read_exports
+from edge_cil_runtime.errors import EdgeCilError, require
+from edge_cil_runtime.model.exports import Export, publish_export, read_exports
 from edge_cil_runtime.model.manifest import Manifest
 from edge_cil_runtime.model.store import Store
+
+if TYPE_CHECKING:
+    from edge_cil_export.exporter import Exporter, Sample
 
 log = logging.getLogger("edge_cil")
 
@@ -27,18 +29,30 @@ PathLike = str | os.PathLike[str]
 def export(folder: PathLike, data: PathLike | None, out: PathLike | None, settings: ExportSettings) -> list[Export]:
     store = Store(folder)
     manifest = store.manifest()
+    if manifest.network.tuning != "adapter":
+        raise EdgeCilError(
+            f"{folder} is tuned by {manifest.network.tuning}, which runs on torch only; only adapters can be exported"
+        )
+    if (settings.target, settings.precision) == ("tensorrt", "int8"):
+        raise EdgeCilError("int8 is not offered on tensorrt, where it has not been measured; choose fp16 or fp32")
     destination = store if out is None or os.path.realpath(out) == os.path.realpath(folder) else Store(out)
     if not destination.exists():
         destination.check_vacant()
-    exporter = Exporter(store, _samples([read_dataset(data, "train")] if data else _training_sets(manifest), manifest))
-    targets: list[str] = [settings.target]
-    if settings.target == "auto":
-        offering = [name for name, target in TARGETS.items() if settings.precision in ("auto", *target.precisions)]
-        targets = [name for name in offering if is_installed(name)] or offering[:1]
-    exports, failures = [], []
-    for target in targets:
+    samples = _samples([read_dataset(data, "train")] if data else _training_sets(manifest), manifest)
+    portable = None
+    with suppress(EdgeCilError):  # exporting is how a damaged record is mended
+        portable = read_exports(store, manifest.network).get("tensorrt")
+    layernorm = settings.layernorm or (portable.layernorm if portable else "refit")
+    if portable and destination is store and _needs_only_its_engine(portable, settings, bool(samples)):
+        graph = Graph(manifest.network, portable, store.exports, store.cache).with_layernorm(layernorm)
+        open_proven(graph, store.get(manifest.network.backbone.norms)["norms"]).close()
+        if graph.export != portable:
+            publish_export(store, graph.export, store.exports)
+        return [graph.export]
+    exporter, exports, failures = _exporter(store, samples), [], []
+    for target in _targets(settings):
         try:
-            exports.append(exporter.export(target, settings.precision, destination))
+            exports.append(exporter.export(target, settings.precision, layernorm, destination))
         except EdgeCilError as error:
             failures.append(error)
     if not exports:
@@ -54,16 +68,37 @@ def recheck_exports(folder: PathLike, dataset: Dataset) -> None:
     """After training, check each graph on the new images and adapters. One that no longer passes is exported anew."""
     store = Store(folder)
     manifest = store.manifest()
-    exports = [one for one in read_exports(store, manifest.network).values() if is_installed(one.target)]
-    if not exports:
+    exports = read_exports(store, manifest.network)
+    checkable = [one for target, one in exports.items() if target == "tensorrt" or is_installed(target)]
+    if not checkable:
         return
-    exporter = Exporter(store, _samples([dataset], manifest))
-    for one in exports:
-        with closing(open_graph(Graph(manifest.network, one, store.exports, store.cache))) as backend:
-            agreement = exporter.check(backend)
-        log.info("%s %s on the new images: %s", one.target, one.precision, agreement)
-        if not agreement.passed:
-            Exporter(store, _samples(_training_sets(manifest), manifest)).export(one.target, "auto", store)
+    exporter = _exporter(store, _samples([dataset], manifest))
+    for one in checkable:
+        try:
+            exporter.check(Graph(manifest.network, one, store.exports, store.cache))
+        except EngineFailed as failure:
+            log.warning("%s no longer passes its check: %s", one.label, failure)
+            anew = _exporter(store, _samples(_training_sets(manifest), manifest))
+            anew.export(one.target, "auto", one.layernorm, store)
+
+
+def _needs_only_its_engine(portable: Export, settings: ExportSettings, has_images: bool) -> bool:
+    """A device keeps the graph that it was given: without torch and real images, it could not check a new one."""
+    wanted = settings.target in ("auto", "tensorrt") and settings.precision in ("auto", portable.precision)
+    return wanted and (not is_installed("torch") or (is_installed("tensorrt") and not has_images))
+
+
+def _exporter(store: Store, samples: list["Sample"]) -> "Exporter":
+    return require("edge_cil_export.exporter", "train").Exporter(store, samples)
+
+
+def _targets(settings: ExportSettings) -> list[str]:
+    from edge_cil_export.targets import TARGETS
+
+    if settings.target != "auto":
+        return [settings.target]
+    offering = [name for name, target in TARGETS.items() if settings.precision in ("auto", *target.precisions)]
+    return [name for name in offering if is_installed(name)] or offering[:1]
 
 
 def _training_sets(manifest: Manifest) -> list[Dataset]:
@@ -74,7 +109,7 @@ def _training_sets(manifest: Manifest) -> list[Dataset]:
     return datasets
 
 
-def _samples(datasets: Iterable[Dataset], manifest: Manifest) -> list[Sample]:
+def _samples(datasets: Iterable[Dataset], manifest: Manifest) -> list["Sample"]:
     """The same choice on every run, taken from all classes in turn."""
     chooser = random.Random(0)
     classes = [

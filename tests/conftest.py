@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from functools import wraps
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,29 @@ from edge_cil.demo.belt import belt_frames, write_photos, write_video
 TINY = os.environ.get("EDGE_CIL_TEST_BACKBONE", "vit_tiny_patch16_224.augreg_in21k_ft_in1k")
 FIRST_TASK, SECOND_TASK = ["bolt", "gear", "washer"], ["bracket", "fuse"]
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+# Where there is no torch to train with, these fixtures' paths come from a run that has it.
+PREBUILT = json.loads(os.environ.get("EDGE_CIL_TEST_PREBUILT", "{}"))
+
+
+def or_prebuilt(build):
+    @wraps(build)
+    def fixture(**others):
+        return Path(PREBUILT[build.__name__]) if build.__name__ in PREBUILT else build(**others)
+
+    return fixture
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """In such a run, a test that stops for want of torch is skipped."""
+    report = yield
+    wanted = r"(?m)^E .*(No module named '(torch|timm|torchvision)'|torch is not installed)"
+    if PREBUILT and report.failed and re.search(wanted, report.longreprtext):
+        report.outcome, report.longrepr = "skipped", (str(report.fspath), 0, "needs torch")
+    return report
+
+
+pytest_make_collect_report = pytest_runtest_makereport
 
 
 def save_backbone(network, folder, **model_args):
@@ -45,6 +70,7 @@ def json_lines(text):
 
 
 @pytest.fixture(scope="session")
+@or_prebuilt
 def backbone(tmp_path_factory):
     import timm
 
@@ -54,6 +80,7 @@ def backbone(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+@or_prebuilt
 def photos(tmp_path_factory):
     """first/ and second/ are two tasks, extra/ holds classes of neither, and test/ has new photos of all."""
     folder = tmp_path_factory.mktemp("photos")
@@ -65,6 +92,7 @@ def photos(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+@or_prebuilt
 def trained(tmp_path_factory, backbone, photos):
     """Two tasks with adapters, not exported. Read only."""
     folder = tmp_path_factory.mktemp("trained") / "model"
@@ -74,6 +102,7 @@ def trained(tmp_path_factory, backbone, photos):
 
 
 @pytest.fixture(scope="session")
+@or_prebuilt
 def exported(tmp_path_factory, trained):
     """The same, exported in fp32 for each CPU engine. Read only."""
     folder = tmp_path_factory.mktemp("exported") / "model"
@@ -89,6 +118,7 @@ def model(tmp_path, exported):
 
 
 @pytest.fixture(scope="session")
+@or_prebuilt
 def real(tmp_path_factory, photos):
     """The whole ViT-Ti with no adapters, exported, for tests that need good embeddings. Read only."""
     folder = tmp_path_factory.mktemp("real") / "model"
@@ -111,3 +141,36 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("the real sample images are not beside this checkout")
     return SHARED_DATA
+
+
+@pytest.fixture(scope="session")
+@or_prebuilt
+def portable(tmp_path_factory, trained):
+    """`trained`, exported for tensorrt alone, with no engine built. Read only."""
+    folder = tmp_path_factory.mktemp("portable") / "model"
+    edge_cil.export(trained, out=folder, target="tensorrt")
+    shutil.rmtree(folder / "cache", ignore_errors=True)
+    return folder
+
+
+@pytest.fixture
+def jetson_model(tmp_path, portable):
+    """A copy of `portable` to change."""
+    return Path(shutil.copytree(portable, tmp_path / "jetson"))
+
+
+@pytest.fixture
+def doubles(portable, exported, monkeypatch):
+    """TensorRT and pycuda are the test doubles. The shared models are made first, so that they never see them."""
+    from tests import doubles
+
+    doubles.install(monkeypatch)
+    yield doubles
+    doubles.uninstall()
+
+
+@pytest.fixture(scope="session")
+def tensorrt_parts():
+    if "EDGE_CIL_TEST_TENSORRT" not in os.environ:
+        pytest.skip("needs the real parts of TensorRT: source .ci/needs/tensorrt.sh")
+    return Path(os.environ["EDGE_CIL_TEST_TENSORRT"])

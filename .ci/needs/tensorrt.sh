@@ -21,8 +21,8 @@ if [ ! -e "$TENSORRT_PARTS/installed" ]; then
     done
 
     # pycuda imports over CUDA's stub of the driver.
-    CONDA_OVERRIDE_CUDA=12.9 micromamba create --quiet --yes --prefix "$TENSORRT_PARTS/pycuda" --channel conda-forge \
-        python=3.11 pycuda cuda-driver-dev_linux-64=12.9
+    CONDA_OVERRIDE_CUDA=12.9 micromamba create --quiet --yes --prefix "$TENSORRT_PARTS/pycuda" \
+        --override-channels --channel conda-forge python=3.11 pycuda cuda-driver-dev_linux-64=12.9
     ln -sf targets/x86_64-linux/lib/stubs/libcuda.so "$TENSORRT_PARTS/pycuda/libcuda.so.1"
     touch "$TENSORRT_PARTS/installed"
 fi

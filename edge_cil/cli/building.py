@@ -36,7 +36,10 @@ def train(model: str, data: str, options: dict[str, Any]) -> None:
 @click.option("--data", type=click.Path(), help="Images to calibrate and check on.  [default: the training images]")
 @click.option("--out", type=click.Path(), help="Write a complete, exported copy here, and leave MODEL as it is.")
 def export(model: str, data: str | None, out: str | None, options: dict[str, Any]) -> None:
-    """Export MODEL to the fast engines, each checked against torch."""
+    """Export MODEL to the fast engines, each checked against torch.
+
+    For tensorrt, a workstation writes the graph, and the same command on the device builds the engine from it.
+    """
     for exported in edge_cil.export(model, data, out, **options):
         timing = f", {exported.pass_ms:.1f} ms a pass" if exported.pass_ms else ""
-        click.echo(f"{out or model}: {exported.target} {exported.precision}{timing}")
+        click.echo(f"{out or model}: {exported.label}{timing}")

@@ -8,18 +8,17 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import onnx
 
-from edge_cil_export.check import IMAGES_PER_ADAPTER, Agreement, Outputs, collect, compare
-from edge_cil_export.graph import trace_graph
+from edge_cil_export.check import IMAGES_PER_ADAPTER, Outputs, collect, compare
+from edge_cil_export.portable import PortableBackend
 from edge_cil_export.targets import TARGETS, Feed
-from edge_cil_runtime.backends import cpu_name, open_graph
-from edge_cil_runtime.backends.base import Backend, Graph
+from edge_cil_runtime.backends import cpu_name, is_installed, open_proven
+from edge_cil_runtime.backends.base import Backend, EngineFailed, Graph, Unavailable
 from edge_cil_runtime.backends.proof import failed_cases, probe_errors, run_probes
 from edge_cil_runtime.backends.torch import TorchBackend
 from edge_cil_runtime.classify.classifier import Classifier
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.model.exports import Export, Precision, publish_export
+from edge_cil_runtime.model.exports import Export, LayerNorm, Precision, publish_export
 from edge_cil_runtime.model.files import write_by_digest
 from edge_cil_runtime.model.names import name_key
 from edge_cil_runtime.model.store import Store
@@ -28,7 +27,6 @@ from edge_cil_runtime.probes import probe_pictures
 
 log = logging.getLogger("edge_cil")
 
-SAMPLES = 160  # half to calibrate on, and half to check on
 MAX_INT8_PROBE_ERROR = 0.45  # the probes are drawings, far from what int8 was calibrated on
 
 Sample = tuple[str, np.ndarray]  # a class name, and an image's pixels
@@ -41,21 +39,51 @@ class Exporter:
         self.network = self.classifier.manifest.network
         self._torch = TorchBackend(ViT(self.network, store.get(self.network.backbone.weights)))
 
-    def export(self, target: str, precision: str, destination: Store) -> Export:
+    def export(self, target: str, precision: str, layernorm: LayerNorm, destination: Store) -> Export:
         """With "auto", the lowest precision that passes."""
-        failure = ""
         for attempt in self._ladder(target, precision):
             log.info("exporting for %s in %s", target, attempt)
-            with tempfile.TemporaryDirectory() as folder:
-                export, failure = self._try(target, attempt, Path(folder))
-                if not failure:
-                    publish_export(destination, export, Path(folder))
-                    return export
-            log.warning("%s %s failed its check: %s", target, attempt, failure)
+            with tempfile.TemporaryDirectory() as temporary:
+                folder = Path(temporary)
+                # An engine takes minutes to build, so the one that was checked is kept.
+                cache = destination.cache if target == "tensorrt" else folder / "cache"
+                graph = Graph(self.network, self._build(target, attempt, layernorm, folder), folder, cache)
+                try:
+                    export = self.check(graph)
+                except EngineFailed as error:
+                    failure = str(error)
+                    log.warning("%s %s failed its check: %s", target, attempt, failure)
+                    continue
+                publish_export(destination, export, folder)
+                return export
         raise EdgeCilError(f"the {target} export failed its check ({failure}), and was not kept")
 
-    def check(self, backend: Backend) -> Agreement:
-        return compare(self._expected, self._collect(backend))
+    def check(self, graph: Graph) -> Export:
+        """The export with what was measured of it, or `EngineFailed`."""
+        export = graph.export
+        with closing(self._open(graph)) as backend:
+            probed = run_probes(backend, self.classifier.norms)
+            if failed := failed_cases(probed, export):
+                raise EngineFailed(f"it differs from torch on {', '.join(failed)}")
+            try:
+                found = self._collect(backend)
+            except EdgeCilError as overflow:
+                raise EngineFailed(str(overflow)) from overflow
+        agreement = compare(self._expected, found)
+        if not agreement.passed:
+            raise EngineFailed(str(agreement))
+        log.info("%s: %s", export.label, agreement)
+        pass_ms = 0.0 if isinstance(backend, PortableBackend) else found.pass_ms
+        return export.model_copy(update={"probe_error": float(probe_errors(probed, export).max()), "pass_ms": pass_ms})
+
+    def _open(self, graph: Graph) -> Backend:
+        try:
+            return open_proven(graph, self.classifier.norms)
+        except Unavailable as reason:
+            if is_installed(graph.export.target):
+                log.warning("%s", reason)
+            log.info("checking the graph with ONNX Runtime; the device builds the engine, and checks it again")
+            return PortableBackend(graph)
 
     def _ladder(self, target: str, precision: str) -> list[Precision]:
         offered = TARGETS[target].precisions
@@ -69,28 +97,18 @@ class Exporter:
                 log.warning("%s stays in float: %s", target, reason)
         return [one for one in offered if precision in ("auto", one) and (self.samples or one != "int8")]
 
-    def _try(self, target: str, precision: Precision, folder: Path) -> tuple[Export, str]:
-        files = TARGETS[target].build(self._graph, self.network, precision, self._feeds())
-        export = Export(
+    def _build(self, target: str, precision: Precision, layernorm: LayerNorm, folder: Path) -> Export:
+        files = TARGETS[target].build(self._torch.vit, self.classifier.norms, precision, self._feeds())
+        return Export(
             target=target,
             precision=precision,
+            layernorm=layernorm if target == "tensorrt" else "input",
             network=self.network.digest(),
             files={suffix: write_by_digest(folder, suffix, content).stem for suffix, content in files.items()},
             references=self._references.tolist(),
             probe_error=MAX_INT8_PROBE_ERROR / 2 if precision == "int8" else 0,
             cpu=cpu_name(),
         )
-        with closing(open_graph(Graph(self.network, export, folder, folder / "cache"))) as backend:
-            probed = run_probes(backend, self.classifier.norms)
-            if failed := failed_cases(probed, export):
-                return export, f"it differs from torch on {', '.join(failed)}"
-            found = self._collect(backend)
-        agreement = compare(self._expected, found)
-        if not agreement.passed:
-            return export, str(agreement)
-        log.info("%s %s: %s; %.1f ms a pass", target, precision, agreement, found.pass_ms)
-        measured = {"probe_error": float(probe_errors(probed, export).max()), "pass_ms": found.pass_ms}
-        return export.model_copy(update=measured), ""
 
     def _feeds(self) -> list[Feed]:
         """Every other picture passes through its class's adapter, so that the ranges suit both kinds of pass."""
@@ -114,10 +132,6 @@ class Exporter:
     @cached_property
     def _adapter_of(self) -> dict[str, str | None]:
         return {name_key(entry.name): entry.adapter for entry in self.classifier.manifest.classes}
-
-    @cached_property
-    def _graph(self) -> onnx.ModelProto:
-        return trace_graph(self._torch.vit, self.classifier.norms)
 
     @cached_property
     def _references(self) -> np.ndarray:

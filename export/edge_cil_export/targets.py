@@ -12,8 +12,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from edge_cil_export.graph import trace_graph, trace_refittable
 from edge_cil_runtime.model.exports import Precision
 from edge_cil_runtime.model.manifest import Network
+from edge_cil_runtime.network.vit import ViT
 
 Files = dict[str, bytes]  # by suffix
 Feed = dict[str, np.ndarray]
@@ -22,7 +24,7 @@ Feed = dict[str, np.ndarray]
 @dataclass(frozen=True)
 class Target:
     precisions: tuple[Precision, ...]  # from the lowest
-    build: Callable[[onnx.ModelProto, Network, Precision, Sequence[Feed]], Files]
+    build: Callable[[ViT, np.ndarray, Precision, Sequence[Feed]], Files]  # the array is the stored norms
 
 
 def _float_products(graph: onnx.ModelProto, network: Network) -> list[str]:
@@ -48,7 +50,12 @@ def _quietly() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _for_onnxruntime(graph: onnx.ModelProto, network: Network, precision: Precision, _: Sequence[Feed]) -> Files:
+def _for_tensorrt(vit: ViT, norms: np.ndarray, precision: Precision, _: Sequence[Feed]) -> Files:
+    return {".onnx": trace_refittable(vit, norms, half=precision == "fp16").SerializeToString()}
+
+
+def _for_onnxruntime(vit: ViT, norms: np.ndarray, precision: Precision, _: Sequence[Feed]) -> Files:
+    graph, network = trace_graph(vit, norms), vit.network
     if precision == "fp32":
         return {".onnx": graph.SerializeToString()}
     from onnxruntime.quantization import quantize_dynamic
@@ -68,9 +75,10 @@ def _for_onnxruntime(graph: onnx.ModelProto, network: Network, precision: Precis
         return {".onnx": result.read_bytes()}
 
 
-def _for_openvino(graph: onnx.ModelProto, network: Network, precision: Precision, feeds: Sequence[Feed]) -> Files:
+def _for_openvino(vit: ViT, norms: np.ndarray, precision: Precision, feeds: Sequence[Feed]) -> Files:
     import openvino
 
+    graph, network = trace_graph(vit, norms), vit.network
     model = openvino.Core().read_model(graph.SerializeToString(), b"")
     size = network.preprocessing.size
     model.reshape({"pixels": [1, size, size, 3], "adapter": [1, *network.adapter_shape]})
@@ -93,4 +101,5 @@ def _for_openvino(graph: onnx.ModelProto, network: Network, precision: Precision
 TARGETS = {
     "onnxruntime": Target(("int8", "fp32"), _for_onnxruntime),
     "openvino": Target(("int8", "fp16", "fp32"), _for_openvino),
+    "tensorrt": Target(("fp16", "fp32"), _for_tensorrt),  # int8 waits until it can be measured on a device
 }

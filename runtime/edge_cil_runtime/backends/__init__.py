@@ -5,14 +5,16 @@ import importlib.util
 import logging
 import platform
 import re
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 
-from edge_cil_runtime.backends.base import Backend, Graph
-from edge_cil_runtime.backends.proof import ProofFailed, prove
+from edge_cil_runtime.backends.base import Backend, EngineFailed, Graph, Unavailable
+from edge_cil_runtime.backends.proof import prove
 from edge_cil_runtime.errors import EdgeCilError, require
-from edge_cil_runtime.model.exports import Export, read_exports
+from edge_cil_runtime.model.exports import Export, LayerNorm, read_exports
 from edge_cil_runtime.model.manifest import Network
 from edge_cil_runtime.model.store import Store
 
@@ -37,23 +39,30 @@ def is_installed(target: str) -> bool:
 def open_graph(graph: Graph, parallel: bool = False) -> Backend:
     """`parallel` asks for the most frames a second, instead of the soonest answer."""
     target = graph.export.target
-    require(target, "tensorrt" if target == "tensorrt" else "all")
-    return importlib.import_module(f"{__name__}.{target}").open_graph(graph, parallel)
+    return require(f"{__name__}.{target}", "all").open_graph(graph, parallel)
+
+
+def open_proven(graph: Graph, norms: np.ndarray, parallel: bool = False) -> Backend:
+    """An engine that has passed its self-check. Where a refit does not, LayerNorm as an input takes over."""
+    try:
+        with ExitStack() as on_failure:
+            backend = on_failure.enter_context(closing(open_graph(graph, parallel)))
+            prove(backend, norms, graph.export)
+            on_failure.pop_all()
+            return backend
+    except EngineFailed as failure:
+        if graph.export.layernorm != "refit":
+            raise
+        log.warning("%s; using LayerNorm as an input instead (export --layernorm input makes that lasting)", failure)
+    return open_proven(graph.with_layernorm("input"), norms, parallel)
 
 
 def open_backend(store: Store, network: Network, norms: np.ndarray, name: str, parallel: bool = False) -> Backend:
     """The named backend, or for "auto" the fastest that passes its self-check here."""
-    exports = {} if name == "torch" else read_exports(store, network)
-    if name not in ("auto", "torch", *exports):
-        raise EdgeCilError(
-            f"{store.folder} is not exported for {name}; run: edge-cil export {store.folder} --target {name}"
-        )
-    for export in _fastest_first(exports) if name == "auto" else [exports[name]] if exports else []:
+    for export in named_exports(store, network, name):
         try:
-            backend = open_graph(Graph(network, export, store.exports, store.cache), parallel)
-            prove(backend, norms, export)
-            return backend
-        except ProofFailed as failure:
+            return open_proven(Graph(network, export, store.exports, store.cache), norms, parallel)
+        except (EngineFailed, Unavailable) as failure:
             if name != "auto":
                 raise
             log.warning("%s; trying the next backend", failure)
@@ -63,6 +72,25 @@ def open_backend(store: Store, network: Network, norms: np.ndarray, name: str, p
             "export it where it was trained, or in the edge-cil folder run: pip install '.[train]'"
         )
     return importlib.import_module(f"{__name__}.torch").open_network(store, network, norms)
+
+
+def named_exports(store: Store, network: Network, name: str) -> list[Export]:
+    """The named backend's export, or for "auto" those that are installed, from the fastest."""
+    if name == "torch":
+        return []
+    exports = read_exports(store, network)
+    if name == "auto":
+        return _fastest_first(exports)
+    if name not in exports:
+        raise EdgeCilError(
+            f"{store.folder} is not exported for {name}; run: edge-cil export {store.folder} --target {name}"
+        )
+    return [exports[name]]
+
+
+def forms(export: Export) -> list[Export]:
+    """Each way in which its engine can take LayerNorm values."""
+    return [export.with_layernorm(way) for way in get_args(LayerNorm)] if export.target == "tensorrt" else [export]
 
 
 def _fastest_first(exports: dict[str, Export]) -> list[Export]:

@@ -2,16 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from edge_cil_runtime.model.exports import Export
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.model.exports import Export, LayerNorm
 from edge_cil_runtime.model.manifest import Network
 from edge_cil_runtime.threads import cores
 
 MAX_LANES = 8
+
+FLOATS: dict[str, type[np.floating]] = {"fp16": np.float16, "fp32": np.float32}
+
+
+class Unavailable(EdgeCilError):
+    """This machine lacks something that the backend needs."""
+
+
+class EngineFailed(EdgeCilError):
+    """An engine could not be built or run, or gave wrong outputs."""
 
 
 @dataclass(frozen=True)
@@ -26,10 +37,14 @@ class Graph:
     def path(self, suffix: str) -> Path:
         return self.export.path(self.folder, suffix)
 
+    def with_layernorm(self, layernorm: LayerNorm) -> "Graph":
+        return replace(self, export=self.export.with_layernorm(layernorm))
+
 
 class Backend(ABC):
     name: str
     lanes = 1  # how many threads may call `embed` at once
+    layernorm: LayerNorm = "input"
 
     def __init__(self, network: Network, precision: str) -> None:
         self.network, self.precision = network, precision

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from edge_cil_runtime.backends.base import Backend
-from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.backends.base import Backend, EngineFailed
 from edge_cil_runtime.model.exports import Export
 from edge_cil_runtime.probes import probe_pictures
 
@@ -11,7 +10,7 @@ CASES = ("a picture", "a change of LayerNorm", "an adapter switch", "the return 
 TOLERANCE = 0.1  # of an embedding's length: well above what 16-bit floats lose
 
 
-class ProofFailed(EdgeCilError):
+class ProofFailed(EngineFailed):
     pass
 
 

@@ -5,16 +5,19 @@ from typing import Literal
 
 from pydantic import ValidationError
 
+from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.files import Damaged, read_by_digest, write_atomically, write_by_digest
 from edge_cil_runtime.model.manifest import Digest, Network, Record
 from edge_cil_runtime.model.store import Store
 
 Precision = Literal["int8", "fp16", "fp32"]
+LayerNorm = Literal["refit", "input"]  # how LayerNorm values reach the engine
 
 
 class Export(Record):
     target: str
     precision: Precision
+    layernorm: LayerNorm = "input"
     network: Digest
     files: dict[str, Digest]  # by suffix
     references: list[list[float]]  # torch's embeddings of the probes
@@ -22,10 +25,20 @@ class Export(Record):
     cpu: str = ""
     pass_ms: float = 0.0  # measured on that CPU
 
+    @property
+    def label(self) -> str:
+        return f"{self.target} {self.precision}" + (f" {self.layernorm}" if self.target == "tensorrt" else "")
+
+    def with_layernorm(self, layernorm: LayerNorm) -> "Export":
+        return self.model_copy(update={"layernorm": layernorm})
+
     def path(self, folder: Path, suffix: str) -> Path:
         """One of the graph's files, verified."""
         path = folder / f"{self.files[suffix]}{suffix}"
-        read_by_digest(path)
+        try:
+            read_by_digest(path)
+        except Damaged as damage:
+            raise EdgeCilError(f"{damage}; export the model for {self.target} again") from damage
         return path
 
 
@@ -36,7 +49,9 @@ def read_exports(store: Store, network: Network) -> dict[str, Export]:
         try:
             export = Export.model_validate_json(path.read_bytes())
         except ValidationError as error:
-            raise Damaged(path, f"it is not an export record; run: edge-cil export {store.folder}") from error
+            raise Damaged(
+                path, f"it is not an export record; delete it, and run: edge-cil export {store.folder}"
+            ) from error
         if export.network == network.digest():
             exports[export.target] = export
     return exports

@@ -1,5 +1,8 @@
 """Opening a live source, by whichever kind of name it has."""
 
+import os
+import re
+import sys
 from typing import Any
 
 from edge_cil_runtime.errors import EdgeCilError
@@ -8,19 +11,76 @@ from edge_cil_runtime.stream.redaction import redact
 
 TIMEOUT_MS = 3000
 
+# nvvidconv cannot give three channels, so the sink's videoconvert drops the fourth.
+CSI = (
+    "nvarguscamerasrc sensor-id={} ! video/x-raw(memory:NVMM),width=1280,height=720,framerate=30/1 "
+    "! nvvidconv ! video/x-raw,format=BGRx"
+)
+SINK = "videoconvert ! video/x-raw,format=BGR ! appsink drop=true max-buffers=1 sync=false"
+GSTREAMER_CURE = (
+    "pip's OpenCV has none: run pip uninstall opencv-python opencv-python-headless, and use the system's "
+    "(apt install python3-opencv, or JetPack's) from a venv made by /usr/bin/python3 -m venv --system-site-packages"
+)
+
 
 def is_live(source: str) -> bool:
-    return source.isdecimal() or source.startswith("/dev/") or "://" in source
+    return _is_device(source) or _is_csi(source) or _is_pipeline(source) or "://" in source
 
 
 def open_camera(source: str) -> Any:
     """An opened `cv2.VideoCapture`."""
-    cv2 = opencv()
-    if "://" in source:
+    cv2, hint = opencv(), "is it connected, and free?"
+    if _is_pipeline(source):
+        capture = _open_pipeline(source, source)
+        hint = "try the pipeline in gst-launch-1.0, which names what is wrong with it"
+    elif _is_csi(source):
+        if not (sensor := re.fullmatch(r"(?i)csi:([0-9]{1,3})", source)):
+            raise EdgeCilError(f"{source} is no camera; write csi: and the sensor's number, as in csi:0")
+        capture = _open_pipeline(CSI.format(int(sensor[1])), source)
+        hint += " If so, run: sudo systemctl restart nvargus-daemon"
+    elif "://" in source:
         timeouts = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, TIMEOUT_MS, cv2.CAP_PROP_READ_TIMEOUT_MSEC, TIMEOUT_MS]
         capture = cv2.VideoCapture(source, cv2.CAP_FFMPEG, timeouts)
     else:
-        capture = cv2.VideoCapture(int(source) if source.isdecimal() else source)
+        capture = _open_device(source)
     if not capture.isOpened():
-        raise EdgeCilError(f"cannot open camera {redact(source)}; is it connected, and free?")
+        raise EdgeCilError(f"cannot open camera {redact(source)}; {hint}")
+    return capture
+
+
+def has_gstreamer() -> bool:
+    cv2 = opencv()
+    return cv2.videoio_registry.hasBackend(cv2.CAP_GSTREAMER)
+
+
+def _is_device(source: str) -> bool:
+    return source.isdecimal() or source.startswith("/dev/")
+
+
+def _is_csi(source: str) -> bool:
+    return source.lower().startswith("csi:")
+
+
+def _is_pipeline(source: str) -> bool:
+    """A URL's password and a file's name may hold a "!" too."""
+    return bool(re.match(r"(?s)\s*[a-z][\w-]*(\s.*\s|\s)!\s|\s*[a-z][\w-]*[\s!].*\bappsink\b", source))
+
+
+def _open_pipeline(pipeline: str, name: str) -> Any:
+    cv2 = opencv()
+    if not has_gstreamer():
+        raise EdgeCilError(f"{redact(name)} needs an OpenCV with GStreamer, and {GSTREAMER_CURE}")
+    return cv2.VideoCapture(pipeline if "appsink" in pipeline else f"{pipeline} ! {SINK}", cv2.CAP_GSTREAMER)
+
+
+def _open_device(source: str) -> Any:
+    cv2 = opencv()
+    if sys.platform != "linux":
+        return cv2.VideoCapture(int(source) if source.isdecimal() else source)
+    path = f"/dev/video{int(source)}" if source.isdecimal() else source
+    if os.path.exists(path) and not os.access(path, os.R_OK | os.W_OK):
+        raise EdgeCilError(f"cannot open camera {source}: permission denied; run: sudo usermod -aG video $USER")
+    capture = cv2.VideoCapture(path, cv2.CAP_V4L2)
+    # Raw frames fill USB 2 at a few a second. A camera without MJPG keeps its format.
+    capture.set(cv2.CAP_PROP_FOURCC, cv2.VideoWriter_fourcc(*"MJPG"))
     return capture

@@ -1,5 +1,6 @@
 """Training, the side-path and the CUDA graphs on a real GPU. They need torch and a backbone, and nothing else."""
 
+import ctypes
 import threading
 from contextlib import closing
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import edge_cil
+from edge_cil_runtime.backends.tensorrt import device
 from edge_cil_runtime.backends.uploads import MAX_BATCH
 from edge_cil_runtime.probes import probe_pictures
 from tests.conftest import FIRST_TASK, SECOND_TASK
@@ -120,3 +122,13 @@ def test_the_side_path_changes_the_graphs_answers(loaded, photos):
     assert len(adapted) == 4 * (len(FIRST_TASK) + len(SECOND_TASK) + 2)
     assert np.isfinite(adapted).all() and not np.allclose(adapted, frozen, atol=1e-4)
     assert np.allclose(confidences(adapt="off"), frozen, atol=1e-4)
+
+
+def test_the_driver_raises_a_streams_priority():
+    """The one call of the TensorRT backend that goes past pycuda."""
+    torch.zeros(1, device="cuda")
+    stream, priority = ctypes.c_void_p(), ctypes.c_int()
+    assert device.driver().cuStreamCreate(ctypes.byref(stream), device.STREAM_NON_BLOCKING) == 0
+    assert device.raise_priority(stream.value) == 0
+    assert device.driver().cuStreamGetPriority(stream, ctypes.byref(priority)) == 0
+    assert priority.value == device.URGENT

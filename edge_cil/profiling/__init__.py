@@ -1,0 +1,1 @@
+"""`profile`: what each stage costs on this machine, on each backend."""

@@ -1,0 +1,79 @@
+"""From a graph to a serialised engine. It is strongly typed: the precision is the graph's own."""
+
+import logging
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any
+
+from edge_cil_runtime.backends.base import EngineFailed
+from edge_cil_runtime.backends.tensorrt.library import checked, logger
+from edge_cil_runtime.backends.uploads import MAX_BATCH
+
+log = logging.getLogger("edge_cil")
+
+WORKSPACE = 1 << 30  # the default is all of the GPU's memory, which on a Jetson is the system's
+PROGRESS_INTERVAL = 10.0  # seconds
+
+
+def parse(trt: Any, builder: Any, content: bytes, refittable: Sequence[str]) -> tuple[Any, Any]:
+    """The network, and its parser, which owns the weights and so must be kept until the build ends."""
+    flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+    network = checked(trt, builder.create_network(flags), "create a network")
+    parser = trt.OnnxParser(network, logger(trt))
+    if not parser.parse(content):
+        causes = "; ".join(" ".join(str(parser.get_error(index)).split()) for index in range(parser.num_errors))
+        raise EngineFailed(f"TensorRT {trt.__version__} could not read the graph: {causes}")
+    for name in refittable:
+        checked(trt, network.mark_weights_refittable(name), f"mark {name} as refittable")
+    return network, parser
+
+
+def build(
+    trt: Any, content: bytes, adapter_shape: Sequence[int], refittable: Sequence[str], timings: bytes
+) -> tuple[bytes, bytes]:
+    """The engine, and the timing cache with what this build added."""
+    builder = trt.Builder(logger(trt))
+    network, _parser = parse(trt, builder, content, refittable)
+    config = checked(trt, builder.create_builder_config(), "configure a build")
+    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, WORKSPACE)
+    if refittable:
+        config.set_flag(trt.BuilderFlag.REFIT_INDIVIDUAL)  # plain REFIT would give up fusions all over the graph
+    profile = checked(trt, builder.create_optimization_profile(), "create a profile")
+    profile.set_shape("adapter", (1, *adapter_shape), (1, *adapter_shape), (MAX_BATCH, *adapter_shape))
+    checked(trt, config.add_optimization_profile(profile) >= 0, "take the profile")
+    cache = _attach_timings(trt, config, timings)
+    config.progress_monitor = _monitor = _progress_monitor(trt)
+    plan = checked(trt, builder.build_serialized_network(network, config), "build the engine")
+    return bytes(plan), bytes(checked(trt, cache.serialize(), "save its timings"))
+
+
+def _attach_timings(trt: Any, config: Any, timings: bytes) -> Any:
+    """Timings that TensorRT will not take only cost time."""
+    for content in (timings, b""):
+        cache = config.create_timing_cache(content)
+        if cache is not None and config.set_timing_cache(cache, False):
+            return cache
+    return checked(trt, None, "create a timing cache")
+
+
+def _progress_monitor(trt: Any) -> Any:
+    class Monitor(trt.IProgressMonitor):
+        def __init__(self) -> None:
+            trt.IProgressMonitor.__init__(self)
+            self.started = self.reported = monotonic()
+            self.steps: dict[str, int] = {}
+
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            self.steps[phase_name] = num_steps
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            if monotonic() - self.reported >= PROGRESS_INTERVAL:
+                self.reported = monotonic()
+                where = f"{phase_name}, step {step + 1} of {self.steps.get(phase_name)}"
+                log.info("building for %.0f s: %s", self.reported - self.started, where)
+            return True
+
+        def phase_finish(self, phase_name: str) -> None:
+            self.steps.pop(phase_name, None)
+
+    return Monitor()

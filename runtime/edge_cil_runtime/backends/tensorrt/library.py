@@ -1,0 +1,56 @@
+"""The TensorRT module, and its one logger. Its calls fail by returning False or None, and logging why."""
+
+import importlib
+import logging
+from functools import cache
+from typing import Any
+
+from edge_cil_runtime.backends.base import EngineFailed, Unavailable
+
+log = logging.getLogger("edge_cil")
+
+OLDEST = (10, 3)
+
+
+def import_part(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise Unavailable(
+            f"the tensorrt backend cannot import {module} ({error}); in the edge-cil folder, on a Jetson run "
+            "runtime/deploy/install.sh, and elsewhere: pip install '.[tensorrt]'"
+        ) from error
+
+
+def load_tensorrt() -> Any:
+    trt = import_part("tensorrt")
+    if tuple(map(int, trt.__version__.split(".")[:2])) < OLDEST:
+        raise Unavailable(
+            f"TensorRT {trt.__version__} is older than 10.3; upgrade it (on a Jetson, to JetPack 6.1 or later), "
+            "or use --backend torch or onnxruntime"
+        )
+    return trt
+
+
+@cache
+def logger(trt: Any) -> Any:
+    """It must outlive all that was made with it. TensorRT's own would print among the results."""
+
+    class Logger(trt.ILogger):
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+            self.last_error = ""
+
+        def log(self, severity: Any, msg: str) -> None:
+            if int(severity) <= int(trt.ILogger.Severity.ERROR):
+                self.last_error = " ".join(msg.split())
+            log.debug("TensorRT: %s", msg)
+
+    return Logger()
+
+
+def checked(trt: Any, result: Any, action: str) -> Any:
+    cause, logger(trt).last_error = logger(trt).last_error, ""
+    if result is None or result is False:
+        raise EngineFailed(f"TensorRT could not {action}" + (f": {cause}" if cause else ""))
+    return result

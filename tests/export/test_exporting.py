@@ -1,0 +1,177 @@
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+import edge_cil
+from edge_cil import EdgeCilError
+from edge_cil_export.targets import TARGETS
+from edge_cil_runtime.model.store import Store
+from tests.conftest import cli
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in (folder / "exports").iterdir()}
+
+
+def graphs(folder):
+    return {name for name in contents(folder) if not name.endswith(".json")}
+
+
+def spoil(monkeypatch, target, precisions, weight="blocks.0.reduce.bias"):
+    """At these precisions, the target exports a network with a wrong weight."""
+    build = TARGETS[target].build
+
+    def wrong(vit, norms, precision, feeds):
+        if precision not in precisions:
+            return build(vit, norms, precision, feeds)
+        values = vit.get_parameter(weight)
+        kept = values.clone()
+        values[::2] += 3
+        files = build(vit, norms, precision, feeds)
+        values.copy_(kept)
+        return files
+
+    monkeypatch.setitem(TARGETS, target, replace(TARGETS[target], build=wrong))
+
+
+def change_network(folder, **changes):
+    store = Store(folder)
+    with store.locked():
+        manifest = store.manifest()
+        if "weights" in changes:
+            backbone = manifest.network.backbone.model_copy(update={"weights": store.put(changes["weights"])})
+            changes = {"backbone": backbone}
+        store.commit(manifest.model_copy(update={"network": manifest.network.model_copy(update=changes)}), "test")
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "openvino"])
+def test_int8_keeps_torchs_answers(model, photos, target):
+    [export] = edge_cil.export(model, target=target, precision="int8")
+    assert export.precision == "int8" and export.probe_error > 0 and export.pass_ms > 0
+    with edge_cil.load(model, backend=target) as ours, edge_cil.load(model, backend="torch") as reference:
+        paths = sorted((photos / "first").glob("*/*"))
+        assert np.mean([ours.predict(one).top[0].label == reference.predict(one).top[0].label for one in paths]) > 0.9
+
+
+def test_auto_steps_up_from_a_precision_that_fails_its_check(model, monkeypatch, caplog):
+    spoil(monkeypatch, "onnxruntime", {"int8"})
+    assert [one.precision for one in edge_cil.export(model, target="onnxruntime")] == ["fp32"]
+    assert "onnxruntime int8 failed its check" in caplog.text
+
+
+def test_a_network_that_overflows_fp16_is_exported_in_fp32(model):
+    store = Store(model)
+    weights = store.get(store.manifest().network.backbone.weights)
+    for name in ("blocks.0.reduce.bias", "blocks.0.project.bias"):  # each fits fp16, and their sum does not
+        weights[name] = np.where(np.arange(len(weights[name])) == 5, np.float32(40000), weights[name])
+    change_network(model, weights=weights)
+    with pytest.raises(EdgeCilError, match="failed its check"):
+        edge_cil.export(model, target="tensorrt", precision="fp16")
+    [export] = edge_cil.export(model, target="tensorrt")
+    assert export.precision == "fp32"
+    assert onnx.load(export.path(store.exports, ".onnx")).graph.input[1].type.tensor_type.elem_type == 1
+
+
+def test_a_failed_export_never_replaces_a_good_one(model, monkeypatch):
+    before = contents(model)
+    spoil(monkeypatch, "onnxruntime", {"int8", "fp32"})
+    with pytest.raises(EdgeCilError, match=r"failed its check .* was not kept"):
+        edge_cil.export(model, target="onnxruntime")
+    assert contents(model) == before
+
+
+def test_a_new_task_leaves_every_graph_as_it_was(model, portable, photos):
+    shutil.copytree(portable / "exports", model / "exports", dirs_exist_ok=True)
+    before = contents(model)
+    edge_cil.train(model, photos / "extra", epochs=1)
+    assert len(Store(model).manifest().tasks) == 3 and contents(model) == before
+    names = graphs(model)  # which are their checksums
+    edge_cil.export(model, target="onnxruntime", precision="fp32")
+    edge_cil.export(model, target="tensorrt")
+    assert graphs(model) == names
+
+
+def test_out_twice_gives_one_complete_copy_and_leaves_the_model(trained, photos, tmp_path):
+    source, out = shutil.copytree(trained, tmp_path / "source"), tmp_path / "for the device"
+    edge_cil.export(source, out=out, target="onnxruntime", precision="int8")
+    with edge_cil.load(source) as loaded:
+        loaded.teach("key", photos / "extra" / "key")
+    edge_cil.export(source, out=out, target="onnxruntime", precision="fp32")
+    assert not (source / "exports").exists() and len(graphs(out)) == 1
+    shutil.rmtree(source)
+    with edge_cil.load(out) as loaded:
+        assert loaded.warm_up().backend.precision == "fp32" and "key" in loaded.classifier.names
+    assert str(photos) not in (out / "model.json").read_text()
+
+
+def test_out_keeps_away_from_other_files(trained, tmp_path):
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(EdgeCilError, match="is not a model"):
+        edge_cil.export(trained, out=tmp_path)
+    assert os.listdir(tmp_path) == ["notes.txt"]
+
+
+@pytest.mark.parametrize("pattern", ["*.onnx", "onnxruntime.json"])
+def test_a_damaged_file_is_named_and_exporting_mends_it(model, photos, pattern):
+    [path] = (model / "exports").glob(pattern)
+    path.write_bytes(path.read_bytes()[:-9])
+    photo = next((photos / "test" / "gear").iterdir())
+    [line] = cli("predict", model, photo, "--backend", "onnxruntime", status=1).stderr.splitlines()
+    assert f"{path} is damaged" in line and "export" in line
+    edge_cil.export(model, target="onnxruntime", precision="fp32")
+    edge_cil.load(model, backend="onnxruntime").close()
+
+
+def test_without_images_it_stays_in_float(jetson_model):
+    with pytest.raises(EdgeCilError, match="give --data"):
+        edge_cil.export(jetson_model, target="onnxruntime", precision="int8")
+    assert [one.precision for one in edge_cil.export(jetson_model, target="onnxruntime")] == ["fp32"]
+
+
+def test_what_cannot_be_exported_is_refused(model):
+    with pytest.raises(EdgeCilError, match="int8 is not offered on tensorrt"):
+        edge_cil.export(model, target="tensorrt", precision="int8")
+    for tuning in ("vpt", "ssf"):
+        change_network(model, tuning=tuning)
+        with pytest.raises(EdgeCilError, match=f"tuned by {tuning}, which runs on torch only"):
+            edge_cil.export(model)
+
+
+def test_a_workstation_with_tensorrt_checks_and_keeps_the_real_engine(doubles, model):
+    [export] = edge_cil.export(model, target="tensorrt")
+    with edge_cil.load(model) as loaded:
+        assert loaded.warm_up().backend.name == "tensorrt" and export.pass_ms > 0 and len(doubles.trt._builds) == 1
+
+
+def test_a_workstation_with_tensorrt_and_no_gpu_still_writes_the_graph(doubles, model, caplog):
+    doubles.cuda._machine["gpus"] = 0
+    [export] = edge_cil.export(model, target="tensorrt")
+    assert export.pass_ms == 0 and "finds no GPU" in caplog.text
+
+
+def test_exporting_sends_nothing_and_leaves_no_id_behind(model, tmp_path):
+    watched = """
+import sys
+def watch(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo", "socket.sendto", "urllib.Request"):
+        print("network:", event, arguments)
+        raise OSError("no network")
+sys.addaudithook(watch)
+import edge_cil
+print([one.precision for one in edge_cil.export(sys.argv[1], precision="int8")])
+print([name for name, module in sys.modules.items() if module and name.startswith("openvino_telemetry")])
+"""
+    home = tmp_path / "home"
+    home.mkdir()
+    # These libraries keep quiet where they think that they are in CI.
+    kept = {name: value for name, value in os.environ.items() if name not in ("CI", "NNCF_CI", "ORT_DISABLE_TELEMETRY")}
+    command, environment = [sys.executable, "-c", watched, model], {**kept, "HOME": str(home)}
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment)
+    assert result.stdout.splitlines() == ["['int8', 'int8']", "[]"], result.stderr
+    assert not [path for path in home.rglob("*") if path.is_file()]

@@ -1,0 +1,182 @@
+"""What only the TensorRT backend does, over the test doubles."""
+
+import gc
+import logging
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import edge_cil
+from edge_cil import EdgeCilError
+from edge_cil_runtime.backends.tensorrt import build, device
+from edge_cil_runtime.probes import probe_pictures
+from tests.doubles import cuda, trt
+
+pytestmark = pytest.mark.usefixtures("doubles")
+
+PICTURE = probe_pictures(224)[1]
+
+
+def served_by(folder, backend="tensorrt"):
+    with edge_cil.load(folder, backend=backend) as model:
+        return f"{model.warm_up().backend.name} {model.warm_up().backend.layernorm}"
+
+
+@pytest.fixture
+def loaded(jetson_model):
+    with edge_cil.load(jetson_model) as model:
+        yield model
+
+
+def test_a_switch_costs_one_refit_and_the_same_arrays_cost_none(loaded):
+    backend, stored = loaded.warm_up().backend, loaded.classifier.norms
+    adapted, (first, second) = stored * 1.1, loaded.classifier.adapters.values()
+    backend.embed(PICTURE, stored, [first, second])
+    cuda._calls.clear()
+    backend.embed(PICTURE, stored, [first, second])
+    assert cuda._calls == {"htod": 1, "execute": 1, "dtoh": 1}
+    cuda._calls.clear()
+    for _ in range(3):
+        backend.embed(PICTURE, adapted, [None])
+        backend.embed(PICTURE, stored, [second])
+    assert cuda._calls == {"htod": 12, "refit": 6, "dtod": 6, "execute": 6, "dtoh": 6}  # and nothing is allocated
+
+
+def test_its_stream_goes_ahead_of_the_side_paths(loaded):
+    stream = loaded.warm_up().backend._stream
+    assert stream._priority < 0 and stream._flags == device.STREAM_NON_BLOCKING
+
+
+def test_a_failed_refit_restores_the_last_good_values(loaded):
+    backend, good = loaded.warm_up().backend, loaded.classifier.norms * 1.1
+    before = backend.embed(PICTURE, good, [None])
+    trt._faults.add("one refit fails")
+    with pytest.raises(EdgeCilError, match="could not refit LayerNorm: the refit failed part way"):
+        backend.embed(PICTURE, good * 2, [None])
+    cuda._calls.clear()
+    assert np.array_equal(backend.embed(PICTURE, good, [None]), before) and not cuda._calls["refit"]
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -1e5])
+def test_values_that_fp16_cannot_hold_never_reach_the_engine(loaded, value):
+    backend, stored = loaded.warm_up().backend, loaded.classifier.norms
+    before, broken = backend.embed(PICTURE, stored, [None]), stored.copy()
+    broken[3, 7] = value
+    with pytest.raises(EdgeCilError, match="do not fit"):
+        backend.embed(PICTURE, broken, [None])
+    assert np.array_equal(backend.embed(PICTURE, stored, [None]), before)
+
+
+def test_a_failed_pass_is_named_and_the_next_one_is_right(loaded):
+    before = loaded.predict(PICTURE).top
+    trt._faults.add("no execution")
+    with pytest.raises(EdgeCilError, match="could not run the engine: Error Code 1"):
+        loaded.predict(PICTURE)
+    trt._faults.clear()
+    assert loaded.predict(PICTURE).top == before
+
+
+def test_closing_frees_all_device_and_pinned_memory(jetson_model):
+    gc.collect()
+    before = len(cuda._allocations), len(cuda._pinned), len(cuda._streams)
+    with edge_cil.load(jetson_model) as model:
+        backend = model.warm_up().backend
+        assert len(cuda._allocations) > before[0]
+    assert backend and (len(cuda._allocations), len(cuda._pinned), len(cuda._streams)) == before
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("refits ignored", "differs from torch on a change of LayerNorm"),
+        ("missing weights", "without tmp_weight_2"),
+        ("no refittable build", "could not find any implementation"),
+    ],
+)
+def test_layernorm_as_an_input_takes_over_from_a_bad_refit(jetson_model, caplog, fault, cause):
+    trt._faults.add(fault)
+    assert served_by(jetson_model) == "tensorrt input"
+    assert cause in caplog.text and "--layernorm input" in caplog.text
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("blind", "differs from torch"), ("no build", "could not build")])
+def test_a_wrong_engine_never_serves(jetson_model, exported, caplog, fault, cause):
+    shutil.copytree(exported / "exports", jetson_model / "exports", dirs_exist_ok=True)
+    trt._faults.add(fault)
+    with pytest.raises(EdgeCilError, match=cause):
+        served_by(jetson_model)
+    assert served_by(jetson_model, "auto") in ("openvino input", "onnxruntime input")
+    assert "trying the next backend" in caplog.text
+
+
+@pytest.mark.parametrize("version", ["8.6.2", "10.0.1"])
+def test_an_old_tensorrt_is_refused_with_the_way_out(jetson_model, monkeypatch, version):
+    monkeypatch.setattr(trt, "__version__", version)
+    with pytest.raises(EdgeCilError, match=rf"{version} is older than 10.3.*JetPack 6.1"):
+        served_by(jetson_model)
+
+
+def test_a_missing_gpu_or_pycuda_is_named(jetson_model, monkeypatch):
+    cuda._machine["gpus"] = 0
+    with pytest.raises(EdgeCilError, match=r"finds no GPU .*no CUDA-capable device"):
+        served_by(jetson_model)
+    monkeypatch.setitem(sys.modules, "pycuda.driver", None)
+    with pytest.raises(EdgeCilError, match=r"cannot import pycuda.*install.sh"):
+        served_by(jetson_model)
+
+
+def test_an_engine_is_built_once_for_each_tensorrt_gpu_and_option(jetson_model, photos, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "edge_cil")
+    monkeypatch.setattr(build, "PROGRESS_INTERVAL", 0)
+    with edge_cil.load(jetson_model) as model:
+        model.teach("key", photos / "extra" / "key")
+    served_by(jetson_model)
+    assert trt._builds == [b""] and "Building engine, step 1 of 1" in caplog.text
+    edge_cil.export(jetson_model, layernorm="input")
+    assert served_by(jetson_model) == "tensorrt input"
+    assert trt._builds == [b"", b"timed;"]
+    monkeypatch.setattr(trt, "__version__", "10.16.2.1")
+    served_by(jetson_model)
+    cuda._machine["name"] = "Another"
+    device.open_device.cache_clear()
+    served_by(jetson_model)
+    assert trt._builds == [b"", b"timed;", b"", b""]
+
+
+def test_a_damaged_or_refused_cache_only_costs_a_build(jetson_model):
+    served_by(jetson_model)
+    for path in (*jetson_model.rglob("*.engine"), *jetson_model.rglob("*.timings")):
+        path.write_bytes(path.read_bytes()[:-3])
+    served_by(jetson_model)
+    trt._faults.update({"one engine refused", "timings refused"})
+    served_by(jetson_model)
+    served_by(jetson_model)
+    assert trt._builds == [b""] * 3 and len(list(jetson_model.rglob("*.engine"))) == 1
+
+
+def test_a_cache_that_cannot_be_written_is_only_a_warning(jetson_model, caplog):
+    (jetson_model / "cache").touch()
+    assert served_by(jetson_model) == "tensorrt refit"
+    assert "built again at the next start" in caplog.text
+
+
+def test_a_device_with_no_torch_builds_the_engine_and_answers(jetson_model, photos):
+    device = (
+        "import sys, pytest; sys.modules.update(torch=None, timm=None); from tests import doubles; "
+        "doubles.install(pytest.MonkeyPatch()); from edge_cil.cli import main; main()"
+    )
+
+    def run(*arguments):
+        command = [sys.executable, "-c", device, *map(str, arguments)]
+        result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3], timeout=300)
+        assert result.returncode == 0, result.stderr
+        return result
+
+    exporting = run("export", jetson_model)
+    assert "tensorrt fp16 refit" in exporting.stdout and "building" in exporting.stderr
+    predicting = run("predict", jetson_model, min((photos / "first" / "gear").iterdir()))
+    assert "\tgear" in predicting.stdout and "building" not in predicting.stderr
