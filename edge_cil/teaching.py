@@ -1,7 +1,9 @@
 """`teach`: from photos or a few seconds of camera, into a model that may not exist yet."""
 
 import logging
+import math
 import tempfile
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -12,15 +14,21 @@ from edge_cil_runtime.classify.preprocess import compact
 from edge_cil_runtime.errors import EdgeCilError, require
 from edge_cil_runtime.images import ImageLike, expand_folders, open_image
 from edge_cil_runtime.loaded import Model
+from edge_cil_runtime.model.manifest import Preprocessing
 from edge_cil_runtime.model.names import clean_name
 from edge_cil_runtime.model.store import Store
-from edge_cil_runtime.settings import LoadSettings
+from edge_cil_runtime.settings import LoadSettings, StreamSettings
+from edge_cil_runtime.stream.frames import Frame, Region, Source
 from edge_cil_runtime.stream.loop import Roi
-from edge_cil_runtime.stream.uncertain import seen_picture
+from edge_cil_runtime.stream.sources import open_source
 from edge_cil_runtime.teach.burst import best_frames
+from edge_cil_runtime.teach.editor import read_photos
 from edge_cil_runtime.teach.report import TeachReport
 
 log = logging.getLogger("edge_cil")
+
+BURST = 100  # frames to choose from, however long the filming
+CAMERA_GRACE = 5.0  # seconds beyond the filming, after which a camera that has stopped is given up
 
 
 def teach(
@@ -38,24 +46,54 @@ def teach(
     photos = expand_folders(photos)
     if roi and camera is None:
         raise EdgeCilError("--roi is for --camera; crop photos before teaching them")
+    store = Store(folder)
+    source = None if camera is None else open_source(int(camera) if camera.isdecimal() else camera, StreamSettings.fps)
     with ExitStack() as stack:
-        if not Store(folder).exists():
-            for photo in photos:  # a bad one must not leave an empty model behind
-                open_image(photo, enough=1)
+        if not store.exists():
+            store.check_vacant()
             folder = stack.enter_context(tempfile.TemporaryDirectory()) if dry_run else folder
-            require("edge_cil.training.train", "train").Trainer(folder, creating).create()
+            trainer = _trainer(folder, creating, f"{store.folder} is not a model, and to create one")
+            for _ in read_photos(photos, trainer.network.preprocessing):
+                pass  # a bad photo must not leave an empty model behind
+            trainer.create()
             log.info("%s is a new model", "this" if dry_run else folder)
+        elif "backbone" in creating and creating["backbone"] != store.manifest().network.backbone.name:
+            _trainer(folder, creating, f"{folder} has its backbone, and to compare another")  # refuses another
         model = stack.enter_context(Model(folder, loading))
-        return model.teach(name, photos if camera is None else _film(model, camera, seconds, roi), dry_run)
+        model.warm_up()
+        if source:
+            photos = _film(source, seconds, roi, model.classifier.manifest.network.preprocessing)
+        return model.teach(name, photos, dry_run)
 
 
-def _film(model: Model, camera: str, seconds: float, roi: Roi | None) -> list[np.ndarray]:
-    stream = model.stream(int(camera) if camera.isdecimal() else camera, roi, adapt="off", reuse=False)
-    stream.parallel = False
+def _trainer(folder: str, creating: Mapping[str, Any], purpose: str) -> Any:
+    try:
+        training = require("edge_cil.training.train", "train")
+    except EdgeCilError as error:
+        raise EdgeCilError(f"{purpose} {error}") from error
+    return training.Trainer(folder, creating)
+
+
+def _film(source: Source, seconds: float, roi: Roi | None, preprocessing: Preprocessing) -> list[np.ndarray]:
     log.info("filming for %g seconds: turn and move the object", seconds)
-    preprocessing, burst = model.classifier.manifest.network.preprocessing, []
-    for shot, _ in stream.results():
-        burst.append(compact(seen_picture(shot), preprocessing))
-        if shot.frame.time >= seconds:
-            stream.stop()
+    stop, burst, due = threading.Event(), [], -math.inf
+    timer = threading.Timer(seconds + CAMERA_GRACE, stop.set)
+    if source.kind == "camera":
+        timer.start()
+    try:
+        for frame in source.read(stop):
+            if not isinstance(frame, Frame):
+                log.warning("%s", frame["message"])
+            elif frame.time > seconds:
+                break
+            elif frame.time >= due:
+                image = open_image(frame.picture)
+                image = image.crop(Region.of(roi, image.size).box(image.size)) if roi else image
+                burst.append(compact(image, preprocessing))
+                due = frame.time + seconds / BURST
+    finally:
+        timer.cancel()
+        stop.set()
+    if not burst:
+        raise EdgeCilError(f"{source.name} gave no picture")
     return best_frames(burst)

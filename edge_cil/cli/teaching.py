@@ -1,5 +1,6 @@
 """The commands that change a model's classes."""
 
+import shlex
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -63,10 +64,14 @@ def teach(
 
 
 def _describe(report: "TeachReport") -> str:
+    from edge_cil_runtime.teach.report import counted
+
     skipped = f", passed over {report.skipped} that it had" if report.skipped else ""
     verb = "would add" if report.revision is None else "added"
     likely = [confusion.name for confusion in report.confusions if confusion.likely]
-    lines = [f"{report.name}: {verb} {report.added} photos{skipped}; {report.images} in all."]
+    lines = [f"{report.name}: {verb} {counted(report.added, 'photo', 'photos')}{skipped}; {report.images} in all."]
+    if report.also_in:
+        lines.append(f"Some of its photos are also in: {', '.join(report.also_in)}. forget --photo removes one.")
     if report.accuracy is not None:
         lines.append(f"Of its photos, {report.accuracy:.0f}% are recognised from the others.")
     if report.confusions:
@@ -107,15 +112,17 @@ def forget(model: str, name: str, photos: tuple[str, ...], move_to: str | None) 
     """Remove a class or some of its photos, or move them to another class."""
     editor = _editor(model)
     before = editor.store.manifest()
-    after = editor.forget(name, photos, move_to)
+    after = editor.forget(name, photos or None, move_to)
     click.echo(f"done: {after.change}")
     if move_to:
         return
-    click.echo("Their embeddings and hashes are gone from the model, and the other classes are refitted without them.")
+    click.echo("Their embeddings and hashes are gone from the model, and it is refitted without them.")
     adapters = {entry.adapter for entry in set(before.classes) - set(after.classes)} | {before.first_adapter}
     if adapters & after.blobs():
-        click.echo("An adapter that may have been trained on them stays, because other classes use it.")
-    click.echo(f"The history still holds them, for undo. To delete it, run: edge-cil history {model} --purge")
+        click.echo("An adapter that may have been trained on them stays, because it is still in use.")
+    click.echo(
+        f"The history still holds them, for undo. To delete it, run: edge-cil history {shlex.quote(model)} --purge"
+    )
 
 
 @click.command()
@@ -123,8 +130,10 @@ def forget(model: str, name: str, photos: tuple[str, ...], move_to: str | None) 
 @click.option("--to", type=int, metavar="REVISION", help="Return to this revision of the history instead.")
 def undo(model: str, to: int | None) -> None:
     """Take back the last change."""
+    from edge_cil_runtime.teach.report import counted
+
     manifest = _editor(model).undo(to)
-    click.echo(f"done: {manifest.change}, with {len(manifest.classes)} classes")
+    click.echo(f"done: {manifest.change}, with {counted(len(manifest.classes), 'class', 'classes')}")
 
 
 @click.command()
@@ -146,7 +155,9 @@ def history(model: str, purge: bool, as_json: bool) -> None:
 @click.argument("names", metavar="[CLASS]...", nargs=-1)
 def pack(model: str, file: str, names: tuple[str, ...]) -> None:
     """Write these classes, or all, to FILE, for merge."""
-    click.echo(f"{file}: {len(_editor(model).pack(file, names))} classes")
+    from edge_cil_runtime.teach.report import counted
+
+    click.echo(f"{file}: {counted(len(_editor(model).pack(file, names)), 'class', 'classes')}")
 
 
 @click.command()
@@ -154,5 +165,7 @@ def pack(model: str, file: str, names: tuple[str, ...]) -> None:
 @click.argument("file", type=click.Path())
 def merge(model: str, file: str) -> None:
     """Add the classes of a pack to MODEL."""
+    from edge_cil_runtime.teach.report import counted
+
     for name, gained in _editor(model).merge(file).items():
-        click.echo(f"{name}: added {gained} photos")
+        click.echo(f"{name}: added {counted(gained, 'photo', 'photos')}")

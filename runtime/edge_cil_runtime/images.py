@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms
 
 from edge_cil_runtime.errors import EdgeCilError, require
 from edge_cil_runtime.limits import MAX_IMAGE_BYTES, MAX_PIXELS
@@ -17,17 +17,32 @@ from edge_cil_runtime.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 ImageLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
 HEIC_SUFFIXES = {".heic", ".heif", ".hif"}
+HEIC_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"}
 JPEG_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo"}
 SUFFIXES = HEIC_SUFFIXES | JPEG_SUFFIXES | {".avif", ".bmp", ".gif", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 # Pillow knows many more, and hands some of those to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM")
+UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is our limit
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg)ImagePlugin")  # on odd metadata
 
 
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in SYSTEM_FOLDERS
+
+
+def is_image_name(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in SUFFIXES and not is_hidden(name)
 
 
 def find_images(folder: Path) -> list[Path]:
@@ -43,13 +58,14 @@ def find_images(folder: Path) -> list[Path]:
         real = {name: os.path.realpath(os.path.join(parent, name)) for name in folders if not is_hidden(name)}
         folders[:] = [name for name in real if real[name] not in above]  # a link back up would never end
         ancestors |= {os.path.join(parent, name): above | {real[name]} for name in folders}
-        found += [Path(parent, name) for name in files if Path(name).suffix.lower() in SUFFIXES and not is_hidden(name)]
+        found += [Path(parent, name) for name in files if is_image_name(name)]
     return sorted(found)
 
 
-def expand_folders(sources: Iterable[ImageLike]) -> list[ImageLike]:
+def expand_folders(sources: ImageLike | Iterable[ImageLike]) -> list[ImageLike]:
+    """One image or several, with each folder replaced by the images below it."""
     expanded: list[ImageLike] = []
-    for source in sources:
+    for source in [sources] if isinstance(sources, str | os.PathLike | bytes | Image.Image | np.ndarray) else sources:
         images = (
             find_images(Path(source)) if isinstance(source, str | os.PathLike) and os.path.isdir(source) else [source]
         )
@@ -66,35 +82,32 @@ def describe(source: ImageLike) -> str:
 def open_image(source: ImageLike, enough: int | None = None, name: str | None = None) -> Image.Image:
     """Decode an image. A large JPEG is decoded at a fraction of its size, with `enough` pixels left on each side."""
     try:
-        if isinstance(source, np.ndarray):
-            return _as_shown(_from_array(source))
-        if isinstance(source, Image.Image):
-            return _as_shown(ImageOps.exif_transpose(source) if source.getexif() else source)
+        if isinstance(source, np.ndarray | Image.Image):
+            return _decode(_from_array(source) if isinstance(source, np.ndarray) else source)
         with _open(source) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if enough:
-                image.draft(None, (enough, enough))
-            ImageOps.exif_transpose(image, in_place=True)
-            return _as_shown(image)
+            return _decode(image, enough)
     except Image.DecompressionBombError:
         cause = f"it has more than {MAX_PIXELS // 10**6} megapixels"
     except Image.UnidentifiedImageError:
         cause = "it is empty, or not an image"
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, EdgeCilError) as error:
-        cause = getattr(error, "strerror", None) or str(error).strip()
+    except Exception as error:  # on a damaged file, Pillow's parsers raise errors of every kind
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split())
     raise EdgeCilError(f"cannot read {name or describe(source)}: {cause}")
 
 
 def _open(source: str | os.PathLike[str] | bytes) -> Image.Image:
+    if not isinstance(source, str | os.PathLike | bytes):
+        raise TypeError(f"it must be a path, a file's bytes, a PIL image or an array, not {type(source).__name__}")
     if (len(source) if isinstance(source, bytes) else os.path.getsize(source)) > MAX_IMAGE_BYTES:
         raise ValueError(f"it is larger than {MAX_IMAGE_BYTES // 2**20} MiB")
     file = io.BytesIO(source) if isinstance(source, bytes) else source
     try:
         return Image.open(file, formats=FORMATS)
     except Image.UnidentifiedImageError:
-        if not (source[4:8] == b"ftyp" if isinstance(source, bytes) else Path(source).suffix.lower() in HEIC_SUFFIXES):
-            raise
+        # By content, because phones and chat programs leave HEIC pictures named .jpg.
+        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as opened:
+            if opened.read(12)[8:] not in HEIC_BRANDS:
+                raise
     _enable_heic()
     return Image.open(file, formats=["HEIF"])
 
@@ -105,6 +118,7 @@ def _enable_heic() -> None:
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
+    array = array[..., 0] if array.shape[2:] == (1,) else array
     grey = array.ndim == 2
     if not (array.size and (array.dtype == np.uint8 or (grey and array.dtype == np.uint16))) or not (
         grey or array.shape[2:] in ((3,), (4,))
@@ -113,7 +127,26 @@ def _from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(array)
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
+def _decode(image: Image.Image, enough: int | None = None) -> Image.Image:
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    if not image.width * image.height:
+        raise Image.UnidentifiedImageError
+    if enough:
+        image.draft(None, (enough, enough))
+    image.load()
+    turn = None
+    # Not ImageOps.exif_transpose, which also writes the metadata anew, and fails on much that cameras leave there.
+    with suppress(Exception):
+        turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    shown = _as_rgb(image)
+    if turn is not None:
+        shown = shown.transpose(turn)
+        shown.info = {}  # or a second decoding would turn it again
+    return shown
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile")
     if image.mode.startswith(("I", "F")):
         image = _eight_bit(image)
@@ -123,7 +156,6 @@ def _as_shown(image: Image.Image) -> Image.Image:
         with suppress(ImageCms.PyCMSError):  # viewers, too, ignore a profile that does not fit
             image = _to_srgb(profile, image.mode).apply(image)
             del image.info["icc_profile"]
-    image.load()
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
@@ -133,7 +165,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     bits = getattr(image, "tag_v2", {}).get(258, (16,))[0]  # TIFF's BitsPerSample
     white = 1 if image.mode == "F" else 2 ** min(bits, 16) - 1
     grey = np.where(values == image.info.get("transparency"), 255, values * np.float32(255 / white))
-    return Image.fromarray(grey.round().clip(0, 255).astype(np.uint8))
+    return Image.fromarray(np.nan_to_num(grey).round().clip(0, 255).astype(np.uint8))
 
 
 @lru_cache(maxsize=8)

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
 from edge_cil_runtime.errors import EdgeCilError
@@ -30,9 +31,10 @@ def write_atomically(path: Path, content: bytes) -> None:
         finally:
             os.close(folder)
     except OSError as error:
-        if partial.exists():
-            partial.unlink()
         raise EdgeCilError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 def write_by_digest(folder: Path, suffix: str, content: bytes) -> Path:

@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from edge_cil_runtime.model.files import PARTIAL, Damaged, read_by_digest, write
 from edge_cil_runtime.model.manifest import FORMAT, Manifest, digest_of
 
 HISTORY = 20
+BLOB_NAME = re.compile(r"[0-9a-f]{32}\.safetensors")
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -36,8 +39,9 @@ class Store:
 
     def check_vacant(self) -> None:
         """Refuse to start a model among someone's other files."""
-        ours = (".", self._blobs.name, self._history.name, self.exports.name, self.cache.name)
-        if self.folder.is_file() or any(not path.name.startswith(ours) for path in self.folder.glob("*")):
+        ours = {path.name for path in (self._blobs, self._history, self.exports, self.cache)}
+        others = [path for path in self.folder.glob("*") if path.name not in ours and not path.name.startswith(".")]
+        if others or self.folder.is_file():
             raise EdgeCilError(f"{self.folder} exists and is not a model; name a new or empty folder")
 
     def stamp(self) -> tuple[int, ...] | None:
@@ -53,20 +57,24 @@ class Store:
             raise EdgeCilError(
                 f"{self.folder} is not a model: {'no model.json' if self.folder.exists() else 'no such folder'}"
             )
-        with self._offering_recovery():
+        try:
             return _read_manifest(self._current)
+        except Damaged as damage:
+            raise EdgeCilError(f"{damage}; {self._recovery()}") from damage
 
     def revisions(self) -> list[int]:
-        return sorted(int(path.stem) for path in self._history.glob("*.json") if path.stem.isdigit())
+        return sorted(int(path.stem) for path in self._history.glob("??????*.json") if path.stem.isdecimal())
 
     def changes(self) -> list[dict[str, Any]]:
-        """What each revision in the history did, leaving out any that is damaged."""
-        listed = []
+        """What each revision did, up to the current one, leaving out any that is damaged."""
+        current, manifests = self.manifest(), []
         for number in self.revisions():
             with suppress(Damaged):
-                manifest = _read_manifest(self._revision_path(number))
-                listed.append({"revision": number, "change": manifest.change, "classes": len(manifest.classes)})
-        return listed
+                manifests += [_read_manifest(self._revision_path(number))] if number < current.revision else []
+        return [
+            {"revision": manifest.revision, "change": manifest.change, "classes": len(manifest.classes)}
+            for manifest in (*manifests, current)
+        ]
 
     def revision(self, number: int) -> Manifest:
         """A revision from the history, with every blob verified."""
@@ -78,8 +86,17 @@ class Store:
         return manifest
 
     def get(self, digest: str) -> dict[str, np.ndarray]:
-        with self._offering_recovery():
+        try:
             return safetensors.numpy.load(read_by_digest(self._blob_path(digest)))
+        except Damaged as damage:
+            current = self.manifest()
+            if digest not in current.blobs():  # a writer has cleared it away since the reader took its manifest
+                raise EdgeCilError(f"{self.folder} changed while it was being read; try again") from damage
+            owners = [entry.name for entry in current.classes if entry.photos == digest]
+            cure = (
+                f" (it holds only the photos of {owners[0]!r}, which you can forget and teach anew)" if owners else ""
+            )
+            raise EdgeCilError(f"{damage}{cure}; {self._recovery()}") from damage
 
     def put(self, arrays: Arrays) -> str:
         """Store a blob. Hold the lock until a commit names it, or another writer may clear it away."""
@@ -104,56 +121,50 @@ class Store:
 
     def commit(self, manifest: Manifest, change: str, past: tuple[int, ...] | None = None) -> Manifest:
         """Make a manifest the current revision. By default, undo returns to the one that it replaces."""
-        past = self._undo_trail() if past is None else past
-        number = max([manifest.revision, *self.revisions()]) + 1
+        trail = manifest.past
+        with suppress(Damaged):
+            current = _read_manifest(self._current)
+            trail = (*current.past, current.revision)
+            if current.revision not in self.revisions():  # its writer was stopped before the copy below
+                write_atomically(self._revision_path(current.revision), self._current.read_bytes())
+        kept = self.revisions()
+        past = tuple(number for number in (trail if past is None else past) if number in kept)[-HISTORY:]
+        number = max([manifest.revision, *kept]) + 1
         manifest = manifest.model_copy(update={"revision": number, "past": past, "change": change})
         fields = manifest.model_dump(mode="json")
-        content = json.dumps({**fields, "checksum": _checksum(fields)}, indent=1).encode()
-        write_atomically(self._revision_path(number), content)
-        try:
-            write_atomically(self._current, content)
-        except EdgeCilError:
-            self._revision_path(number).unlink()
-            raise
-        self.keep_only({*past, *self.revisions()[-HISTORY:]})
+        content = json.dumps({**fields, "checksum": _checksum(fields)}).encode()
+        write_atomically(self._current, content)
+        with suppress(EdgeCilError, OSError):  # the change is made, and the next one finishes what fails here
+            write_atomically(self._revision_path(number), content)
+            self.keep_only({number, *past, *kept[-HISTORY:]})
         return manifest
 
     def keep_only(self, revisions: set[int]) -> None:
-        """Delete all other revisions, and the blobs that only they named."""
+        """Delete all other revisions, the blobs that only they named, and what stopped writers left."""
         for number in set(self.revisions()) - revisions:
             self._revision_path(number).unlink()
         # Searched as text, so that a damaged manifest still protects the blobs that it names.
-        manifests = b"".join(path.read_bytes() for path in (self._current, *self._history.glob("*.json")))
-        named = {digest.decode() for digest in set(re.findall(rb'"([0-9a-f]{32})"', manifests))}
+        named: set[bytes] = set()
+        for path in (self._current, *map(self._revision_path, self.revisions())):
+            named.update(path.read_bytes().split(b'"'))
         for name in os.listdir(self._blobs):
-            if name.partition(".")[0] not in named:
+            if name[:32].encode(errors="replace") not in named and BLOB_NAME.fullmatch(name):
                 (self._blobs / name).unlink()
-        for path in (*self.folder.glob(f"*{PARTIAL}"), *self._history.glob(f"*{PARTIAL}")):
-            path.unlink()
+        for folder in (self.folder, self._blobs, self._history):
+            for path in folder.glob(f".*{PARTIAL}"):
+                path.unlink()
 
     def copy_blobs(self, manifest: Manifest, destination: "Store") -> None:
         for digest in manifest.blobs():
             write_by_digest(destination._blobs, ".safetensors", read_by_digest(self._blob_path(digest)))
 
-    def _undo_trail(self) -> tuple[int, ...]:
-        if not self._current.exists():
-            return ()
-        current = self.manifest()
-        return (*current.past, current.revision)[-HISTORY:]
-
-    @contextmanager
-    def _offering_recovery(self) -> Iterator[None]:
-        try:
-            yield
-        except Damaged as damage:
-            for number in reversed(self.revisions()):
-                with suppress(Damaged):
-                    self.revision(number)
-                    offer = (
-                        f"revision {number} is whole; to return to it, run: edge-cil undo {self.folder} --to {number}"
-                    )
-                    raise EdgeCilError(f"{damage}; {offer}") from damage
-            raise EdgeCilError(f"{damage}; every revision needs it, so restore it from a copy") from damage
+    def _recovery(self) -> str:
+        for number in reversed(self.revisions()):
+            with suppress(EdgeCilError):
+                self.revision(number)
+                command = f"edge-cil undo {shlex.quote(str(self.folder))} --to {number}"
+                return f"revision {number} is whole; to return to it, run: {command}"
+        return "no revision in the history is whole, so restore the file from a copy"
 
     def _blob_path(self, digest: str) -> Path:
         return self._blobs / f"{digest}.safetensors"
@@ -173,13 +184,18 @@ def _checksum(fields: dict[str, object]) -> str:
 
 def _read_manifest(path: Path) -> Manifest:
     try:
-        fields = json.loads(path.read_bytes())
-        if fields["format"] > FORMAT:
-            raise EdgeCilError(f"{path} has format {fields['format']}, newer than this edge-cil's {FORMAT}; upgrade it")
-        if fields.pop("checksum") != _checksum(fields):
-            raise Damaged(path, "its content does not match its checksum")
-        return Manifest.model_validate(fields)
+        return _parse_manifest(path, path.read_bytes())
     except OSError as error:
         raise Damaged(path, str(error.strerror)) from error
     except (ValueError, KeyError, TypeError) as error:
         raise Damaged(path, "it is not a manifest") from error
+
+
+@lru_cache(maxsize=2)  # one change reads the same manifest several times
+def _parse_manifest(path: Path, content: bytes) -> Manifest:
+    fields = json.loads(content)
+    if fields["format"] > FORMAT:
+        raise EdgeCilError(f"{path} has format {fields['format']}, newer than this edge-cil's {FORMAT}; upgrade it")
+    if fields.pop("checksum") != _checksum(fields):
+        raise Damaged(path, "its content does not match its checksum")
+    return Manifest.model_validate(fields)

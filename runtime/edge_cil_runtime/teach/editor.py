@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,16 @@ from edge_cil_runtime.classify.engine import Engine
 from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import ImageLike, describe, expand_folders
-from edge_cil_runtime.model.manifest import Manifest
-from edge_cil_runtime.model.names import clean_name
+from edge_cil_runtime.model.manifest import Manifest, Preprocessing
+from edge_cil_runtime.model.names import clean_name, name_key
 from edge_cil_runtime.model.photos import Photos, photo_id
 from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.teach.draft import Draft
 from edge_cil_runtime.teach.packs import read_pack, write_pack
-from edge_cil_runtime.teach.report import TeachReport, judge
+from edge_cil_runtime.teach.report import TeachReport, counted, judge
 from edge_cil_runtime.threads import ordered_map
+
+Images = ImageLike | Iterable[ImageLike]
 
 
 class Editor:
@@ -41,42 +43,41 @@ class Editor:
             ]
 
     def teach(
-        self,
-        name: str,
-        photos: ImageLike | Sequence[ImageLike],
-        classifier: Classifier,
-        engine: Engine,
-        dry_run: bool = False,
+        self, name: str, photos: Images, classifier: Classifier, engine: Engine, dry_run: bool = False
     ) -> TeachReport:
-        name = clean_name(name)
-        sources = expand_folders([photos] if isinstance(photos, ImageLike) else photos)
+        name, sources = clean_name(name), expand_folders(photos)
         if not sources:
             raise EdgeCilError(f"there are no photos to teach {name!r} from")
         with self._reading() as draft:
             entry, held = draft.find(name), draft.ids(name)
         adapter = entry.adapter if entry and entry.adapter in classifier.adapters else None
         adapters = [classifier.first_adapter, *([classifier.adapters[adapter]] if adapter else [])]
-        preprocessing = classifier.manifest.network.preprocessing
+        offered: set[str] = set()
         embedded: dict[str, np.ndarray] = {}
         # Embedding is the slow part, so other writers are not kept out meanwhile.
-        for pixels in ordered_map(lambda source: load_pixels(source, preprocessing), sources, 1, 2):
-            if (id_ := photo_id(pixels)) not in held and id_ not in embedded:
+        for pixels in read_photos(sources, classifier.manifest.network.preprocessing):
+            offered.add(id_ := photo_id(pixels))
+            if id_ not in held and id_ not in embedded:
                 embedded[id_] = engine.embed(pixels, classifier.norms, adapters)
         with self._reading() if dry_run else self._writing() as draft:
-            if draft.manifest.embedding_key != classifier.manifest.embedding_key:
-                raise EdgeCilError(f"{self.store.folder} was replaced by another model meanwhile; teach again")
-            before = len(draft.ids(name))
+            entry, held = draft.find(name), draft.ids(name)
+            if (
+                draft.manifest.embedding_key != classifier.manifest.embedding_key
+                or offered - held - embedded.keys()
+                or (adapter and not entry)
+            ):
+                raise EdgeCilError(f"{self.store.folder} was changed meanwhile; teach {name!r} again")
             if embedded:
-                passes = np.stack(list(embedded.values()), axis=1)
-                draft.add(name, Photos.of(list(embedded), *passes), adapter)
+                draft.add(name, Photos.of(list(embedded), *np.stack(list(embedded.values()), axis=1)), adapter)
             entry, manifest = draft.entry(name), draft.refit()
-            names, added = [one.name for one in manifest.classes], entry.images - before
             assert draft.fit is not None
+            names, added = [one.name for one in manifest.classes], entry.images - len(held)
             judgement: dict[str, Any] = judge(draft.fit, names, names.index(entry.name))
+            also_in = [other for other in _holders(draft, draft.photos(entry)) if other != entry.name]
             if added and not dry_run:
                 manifest = draft.commit(f"teach {entry.name}")
         revision = None if dry_run else manifest.revision
-        return TeachReport(entry.name, added, len(sources) - added, entry.images, revision, **judgement)
+        return TeachReport(entry.name, added, len(sources) - added, entry.images, revision, also_in, **judgement)
 
     def rename(self, name: str, new_name: str) -> Manifest:
         with self._writing() as draft:
@@ -87,14 +88,17 @@ class Editor:
             draft.add(new_name, draft.photos(entry), entry.adapter)
             return draft.commit(f"rename {entry.name} to {new_name}")
 
-    def forget(self, name: str, photos: Sequence[ImageLike] = (), move_to: str | None = None) -> Manifest:
-        """Remove a class, or only some of its photos (images, or ids). `move_to` gives them to another class."""
+    def forget(self, name: str, photos: Images | None = None, move_to: str | None = None) -> Manifest:
+        """Remove a class, or some of its photos (images, folders or ids). `move_to` gives them to another class."""
         with self._writing() as draft:
             entry = draft.entry(name)
             gone = None
-            if photos:
+            if photos is not None:
                 held = draft.photos(entry)
-                chosen = np.isin(held.ids, [_identify(photo, entry.name, held, draft.manifest) for photo in photos])
+                ids = [_identify(photo, entry.name, held, draft.manifest) for photo in expand_folders(photos)]
+                if not ids:
+                    raise EdgeCilError(f"no photo of {entry.name!r} is given to forget")
+                chosen = np.isin(held.ids, ids)
                 draft.replace(entry.name, held[~chosen], entry.adapter)
                 gone = held[chosen]
             else:
@@ -102,40 +106,37 @@ class Editor:
             what = entry.name if gone is None else f"{len(gone)} of {entry.name}'s photos"
             if move_to is None:
                 return draft.commit(f"forget {what}")
-            if clean_name(move_to).casefold() == entry.name.casefold():
+            if name_key(move_to) == name_key(entry.name):
                 raise EdgeCilError(f"these photos are already in {entry.name!r}")
             draft.add(move_to, (draft.photos(entry) if gone is None else gone).without_adapter())
             return draft.commit(f"move {what} to {draft.entry(move_to).name}")
 
     def undo(self, to: int | None = None) -> Manifest:
         """Take back the last change, or return to any revision in the history, even when the current is damaged."""
-        if not self.store.exists():
-            self.store.manifest()
-        with self.store.locked():
-            if to is None:
-                current = self.store.manifest()
-                if not current.past:
-                    raise EdgeCilError("there is nothing to undo")
-                to = current.past[-1]
-            earlier = self.store.revision(to)
+        with self._locked():
+            if to is not None:
+                return self.store.commit(self.store.revision(to), f"return to revision {to}")
             kept = self.store.revisions()
-            return self.store.commit(
-                earlier, f"return to revision {to}", past=tuple(number for number in earlier.past if number in kept)
-            )
+            trail = [number for number in self.store.manifest().past if number in kept]
+            if not trail:
+                raise EdgeCilError("there is nothing to undo")
+            to = trail.pop()
+            return self.store.commit(self.store.revision(to), f"return to revision {to}", past=tuple(trail))
 
     def history(self) -> list[dict[str, Any]]:
-        current = self.store.manifest().revision
-        return [entry for entry in self.store.changes() if entry["revision"] <= current]
+        return self.store.changes()
 
     def purge(self) -> Manifest:
         """Delete every earlier revision, and with them all that was forgotten."""
         with self._writing() as draft:
+            self.store.keep_only({draft.manifest.revision})  # first, so that it makes room on a full disk
             manifest = self.store.commit(draft.manifest, "purge the history", past=())
             self.store.keep_only({manifest.revision})
             return manifest
 
     def pack(self, file: str | os.PathLike[str], names: Sequence[str] = ()) -> list[str]:
         """Write these classes, or all, to one file."""
+        names = [names] if isinstance(names, str) else names
         with self._reading() as draft:
             entries = [draft.entry(name) for name in names] or draft.manifest.classes
             classes = {entry.name: draft.photos(entry) for entry in entries}
@@ -151,7 +152,7 @@ class Editor:
                 draft.add(name, photos)
                 gained[draft.entry(name).name] = draft.entry(name).images - before
             if any(gained.values()):
-                draft.commit(f"merge {len(gained)} classes")
+                draft.commit(f"merge {counted(len(gained), 'class', 'classes')}")
             return gained
 
     @contextmanager
@@ -160,11 +161,41 @@ class Editor:
             yield Draft(self.store, self.store.manifest(), self._known)
 
     @contextmanager
-    def _writing(self) -> Iterator[Draft]:
+    def _locked(self) -> Iterator[None]:
         if not self.store.exists():
             self.store.manifest()  # says so, before the lock would create the folder
-        with self.store.locked(), self._reading() as draft:
+        with self.store.locked():
+            yield
+
+    @contextmanager
+    def _writing(self) -> Iterator[Draft]:
+        with self._locked(), self._reading() as draft:
             yield draft
+
+
+def read_photos(sources: Iterable[ImageLike], preprocessing: Preprocessing) -> Iterator[np.ndarray]:
+    """Their pixels, up to the first that cannot be read. Then it names all that cannot."""
+
+    def read(source: ImageLike) -> np.ndarray | str:
+        try:
+            return load_pixels(source, preprocessing)
+        except EdgeCilError as error:
+            return str(error)
+
+    errors = []
+    for result in ordered_map(read, sources, 1, 2):
+        if isinstance(result, str):
+            errors.append(result)
+        elif not errors:
+            yield result
+    if errors:
+        raise EdgeCilError("\n".join(errors))
+
+
+def _holders(draft: Draft, photos: Photos) -> list[str]:
+    """The classes that hold any of these photos."""
+    keys = set(photos.keys.tolist())
+    return [entry.name for entry in draft.manifest.classes if not keys.isdisjoint(draft.photos(entry).keys.tolist())]
 
 
 def _identify(photo: ImageLike, name: str, held: Photos, manifest: Manifest) -> str:

@@ -11,13 +11,13 @@ from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.files import write_atomically
 from edge_cil_runtime.model.manifest import FORMAT, Manifest
 from edge_cil_runtime.model.photos import Photos
-from edge_cil_runtime.model.store import Store, serialise
+from edge_cil_runtime.model.store import Arrays, Store, serialise
 
 
 def write_pack(file: Path, manifest: Manifest, classes: dict[str, Photos]) -> None:
     if not classes:
         raise EdgeCilError("there are no classes to pack")
-    if file.exists() and not _stored_checksum(file):
+    if file.exists() and file.stat().st_size and not _stored_checksum(file):
         raise EdgeCilError(f"{file} exists and is not a pack; name another file")
     description = {
         "format": FORMAT,
@@ -39,6 +39,13 @@ def read_pack(file: Path, manifest: Manifest) -> dict[str, Photos]:
     checksum = _stored_checksum(file)
     if not checksum or checksum != Store.name_of(arrays := safetensors.numpy.load_file(file)):
         raise EdgeCilError(f"{file} is not a pack of classes, or is damaged")
+    try:
+        return _unpack(file, arrays, manifest)
+    except (KeyError, TypeError, ValueError) as error:
+        raise EdgeCilError(f"{file} is not a pack of classes: {error}") from error
+
+
+def _unpack(file: Path, arrays: Arrays, manifest: Manifest) -> dict[str, Photos]:
     description = json.loads(arrays["description"].tobytes())
     if description["format"] > FORMAT:
         raise EdgeCilError(
@@ -49,9 +56,14 @@ def read_pack(file: Path, manifest: Manifest) -> dict[str, Photos]:
             f"{file} was made by another network or preprocessing (on {description['backbone']}), "
             "so its embeddings mean nothing to this model; teach those classes from their photos"
         )
-    bounds = np.cumsum(list(description["classes"].values()))[:-1]
-    parts = zip(description["classes"], np.split(arrays["keys"], bounds), np.split(arrays["raw"], bounds), strict=True)
-    return {name: Photos.from_arrays({"keys": keys, "raw": raw}) for name, keys, raw in parts}
+    counts, keys, raw = dict(description["classes"]), arrays["keys"], arrays["raw"]
+    total, width = sum(counts.values()), manifest.network.backbone.width
+    if (keys.shape, keys.dtype, raw.shape, raw.dtype) != ((total,), np.uint64, (total, width), np.float32):
+        raise ValueError("its arrays do not fit its classes")
+    if min(counts.values()) < 1 or not np.isfinite(raw).all():
+        raise ValueError("it holds an empty class, or values that are not numbers")
+    photos, ends = Photos.from_arrays(arrays), np.cumsum(list(counts.values()))
+    return {name: photos[np.arange(end - count, end)] for (name, count), end in zip(counts.items(), ends, strict=True)}
 
 
 def _stored_checksum(file: Path) -> str | None:

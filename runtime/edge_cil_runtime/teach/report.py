@@ -28,11 +28,16 @@ class TeachReport:
     skipped: int  # photos that the class already had
     images: int
     revision: int | None  # None for a dry run
-    accuracy: float | None = None  # % of this class's held-out photos that were recognised
+    also_in: list[str]  # other classes that hold some of the same photos
+    accuracy: float | None = None  # % of this class's held-out photos that were recognised, if it has any and a rival
     confusions: list[Confusion] = field(default_factory=list)  # the nearest classes first
     old_classes_lose: float = 0.0  # points of held-out accuracy
     more_photos_would_help: bool = False
     advice: str = ""
+
+
+def counted(number: int, one: str, many: str) -> str:
+    return f"{number} {one if number == 1 else many}"
 
 
 def judge(fit: Fit, names: list[str], taught: int) -> dict[str, object]:
@@ -55,7 +60,8 @@ def judge(fit: Fit, names: list[str], taught: int) -> dict[str, object]:
         mistakes = int((((truth == taught) & (answered == other)) | ((truth == other) & (answered == taught))).sum())
         likely = bool(mistakes or similarity[other] >= SIMILAR)
         confusions.append(Confusion(names[other], round(float(similarity[other]), 3), mistakes, likely))
-    accuracy = round(100 * float((answered[truth == taught] == taught).mean()), 1) if (truth == taught).any() else None
+    recognised = answered[truth == taught] == taught
+    accuracy = round(100 * float(recognised.mean()), 1) if nearest and len(recognised) else None
     advice = _advice(unit(fit.embeddings[own]), accuracy, [one.name for one in confusions if one.likely])
     return {
         "accuracy": accuracy,

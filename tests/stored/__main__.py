@@ -1,0 +1,39 @@
+"""Store a model in today's format. Do so once for each new format, and keep the older ones: they must still load."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import timm
+import torch
+
+import edge_cil
+from edge_cil_runtime.model.manifest import FORMAT
+from tests.conftest import TINY, save_backbone
+from tests.stored import PACKED, SIZE, TAUGHT, TRAINED, pictures, scores, write_pictures
+
+out = Path(__file__).parent / f"format-{FORMAT}"
+out.mkdir()
+with tempfile.TemporaryDirectory() as temporary:
+    work, shape = Path(temporary), {"img_size": SIZE, "patch_size": 8, "embed_dim": 24, "depth": 2, "num_heads": 2}
+    torch.manual_seed(0)
+    network = timm.create_model(TINY, num_classes=0, **shape)
+    network.pretrained_cfg["tag"] = "random"
+    for weight in network.parameters():
+        if weight.ndim == 2:  # timm's own start is so small that the class token would hardly see the picture
+            torch.nn.init.normal_(weight, std=weight.shape[1] ** -0.5)
+    for colour in TRAINED:
+        write_pictures(work / "data" / colour, colour, 8)
+    backbone = save_backbone(network, work / "backbone", **shape)
+    edge_cil.train(work / "model", work / "data", backbone=backbone, epochs=3, rank=2)
+    edge_cil.export(work / "model", out=out / "model", target="onnxruntime", precision="fp32")
+    with edge_cil.load(out / "model") as model:
+        model.teach(TAUGHT, pictures(TAUGHT))
+        expected = {"stored": scores(model)}
+    with edge_cil.load(shutil.copytree(out / "model", work / "copy")) as model:
+        model.teach(PACKED, pictures(PACKED))
+        model.pack(out / "classes.pack", [PACKED])
+        expected["merged"] = scores(model)
+(out / "model" / ".lock").unlink(missing_ok=True)
+(out / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")

@@ -1,0 +1,77 @@
+"""Imports point downwards, and a device never pays for torch."""
+
+import ast
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.stored import copy_stored, write_pictures
+
+ROOT = Path(__file__).parents[1]
+LAYERS = [ROOT / "edge_cil", ROOT / "export/edge_cil_export", ROOT / "runtime/edge_cil_runtime"]  # from the top
+TRAINING = {"torch", "timm", "torchvision", "nncf"}
+COMMAND = "from edge_cil.cli import main; assert not main(sys.argv[1:], standalone_mode=False)"
+
+
+def imported_by(code, *arguments):
+    script = f"import json, sys\n{code}\nprint(json.dumps([name.split('.')[0] for name in sys.modules]))"
+    result = subprocess.run([sys.executable, "-c", script, *map(str, arguments)], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return set(json.loads(result.stdout.splitlines()[-1]))
+
+
+def packages_named(path):
+    """By import statements anywhere in the file, and by strings such as `import_module` takes."""
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield (node.module or "").split(".")[0]
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and "." in node.value:
+            yield node.value.split(".")[0]
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_imports_point_downwards(level):
+    above, paths = {layer.name for layer in LAYERS[:level]}, list(LAYERS[level].rglob("*.py"))
+    assert any(LAYERS[-1].name in packages_named(path) for path in paths)
+    assert [path for path in paths if above & set(packages_named(path))] == []
+
+
+def test_importing_the_package_and_every_help_load_nothing_heavy():
+    code = """
+import edge_cil
+from edge_cil.cli import main
+assert {"train", "teach", "run"} < set(main.commands)
+for command in [[], *([name] for name in main.commands)]:
+    assert main([*command, "--help"], standalone_mode=False) == 0
+"""
+    assert not imported_by(code) & {*TRAINING, "numpy", "cv2", "onnxruntime", "openvino"}
+
+
+@pytest.mark.parametrize("command", ["predict", "teach", "teach --camera", "run folder", "run video"])
+def test_an_exported_model_needs_no_torch(tmp_path, video, command):
+    photos = write_pictures(tmp_path / "photos", "pink")
+    arguments = {
+        "predict": [photos],
+        "teach": ["pink", photos],
+        "teach --camera": ["gear", "--camera", video, "--seconds", 1],
+        "run folder": ["--source", photos],
+        "run video": ["--source", video, "--adapt", "off"],
+    }[command]
+    modules = imported_by(COMMAND, command.split()[0], copy_stored(tmp_path / "model"), *arguments)
+    assert "onnxruntime" in modules and not modules & TRAINING
+
+
+def test_without_torch_a_video_runs_and_a_mistyped_model_is_named(tmp_path, video):
+    def run(*arguments):
+        script = "import sys; sys.modules['torch'] = sys.modules['timm'] = None; from edge_cil.cli import main; main()"
+        return subprocess.run([sys.executable, "-c", script, *map(str, arguments)], capture_output=True, text=True)
+
+    result = run("run", copy_stored(tmp_path / "shop"), "--source", video, "--jsonl", "-")
+    assert result.returncode == 0 and result.stdout.count('"frame"') == 48, result.stderr
+    result = run("teach", tmp_path / "shpo", "pink", write_pictures(tmp_path / "photos", "pink"))
+    assert result.returncode == 1 and "shpo is not a model, and to create one this needs the train" in result.stderr
