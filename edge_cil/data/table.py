@@ -2,10 +2,11 @@
 
 import csv
 import io
+import os
 import re
 import unicodedata
-from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
 
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import SUFFIXES
@@ -14,38 +15,50 @@ from edge_cil_runtime.model.names import clean_name
 
 LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "name")
 SPLIT_HEADINGS = ("split", "set", "subset")
+NAMED_ERRORS = 20
 
 Row = tuple[int, list[str]]  # its line, and its cells
 
 
-def read_table(table: Path, splits: tuple[str, ...]) -> Iterator[tuple[Path, str]]:
-    """Each row's image and class. Where there is a split column, only the rows of one of `splits`."""
+class Entry(NamedTuple):
+    line: int
+    path: Path
+    label: str
+    split: str | None  # None where there is no such column
+
+
+def read_table(table: Path) -> list[Entry]:
+    """The error names the rows that are wrong."""
     rows = _read_rows(table)
     first = next((index for index, (_, cells) in enumerate(rows) if _has_image(cells)), None)
     if first is None:
         raise EdgeCilError(f"{table} has no row with an image's path and a label")
     path_column = next(column for column, cell in enumerate(rows[first][1]) if _is_image(cell))
-    headings = (
-        {re.sub(r"[\W_]", "", cell).casefold(): column for column, cell in enumerate(cells) if column != path_column}
-        for _, cells in reversed(rows[:first])
-    )
-    columns = next((found for found in headings if found.keys() & LABEL_HEADINGS), {})
-    label_column = _label_column(table, columns, rows[first:], path_column)
+    columns: dict[str, int] = {}
+    header = next((index for index in reversed(range(first)) if _columns(rows[index], path_column)), None)
+    if header is not None:
+        columns = _columns(rows[header], path_column)
+        # A row between the header and the first image is a note, unless it has a path (misspelt) and more.
+        first = next(index for index in range(header + 1, first + 1) if index == first or _is_data(rows[index][1]))
     split_column = next((columns[name] for name in SPLIT_HEADINGS if name in columns), None)
-    finder, found = _Finder(table.parent), False
+    label_column = _label_column(table, columns, rows[first:], {path_column, split_column})
+    finder, entries, errors = _Finder(table.parent), [], []
     for line, cells in rows[first:]:
         cell = dict(enumerate(cells))
-        if split_column is not None and cell.get(split_column, "").casefold() not in splits:
-            continue
         try:
+            if header is not None and any(cells[len(rows[header][1]) :]):
+                raise EdgeCilError("it has more cells than the header; put quotes round text that holds the separator")
             if not _is_image(cell.get(path_column, "")):
                 raise EdgeCilError(f"{cell.get(path_column, '')!r} is not the path of an image")
-            yield finder.find(cell[path_column]), clean_name(cell.get(label_column, ""))
+            split = None if split_column is None else cell.get(split_column, "").casefold()
+            entries.append(Entry(line, finder.find(cell[path_column]), clean_name(cell.get(label_column, "")), split))
         except EdgeCilError as error:
-            raise EdgeCilError(f"{table}, line {line}: {error}") from error
-        found = True
-    if not found:
-        raise EdgeCilError(f"{table} has no row whose split is {splits[0]}")
+            errors.append(f"{table}, line {line}: {error}")
+        if len(errors) == NAMED_ERRORS:
+            raise EdgeCilError("\n".join([*errors, f"{table} is not read beyond line {line}"]))
+    if errors:
+        raise EdgeCilError("\n".join(errors))
+    return entries
 
 
 def _read_rows(table: Path) -> list[Row]:
@@ -76,11 +89,21 @@ def _has_image(cells: list[str]) -> bool:
     return len(cells) > 1 and any(map(_is_image, cells))
 
 
-def _label_column(table: Path, columns: dict[str, int], rows: list[Row], path_column: int) -> int:
-    filled = {column for _, cells in rows for column, cell in enumerate(cells) if cell} - {path_column}
+def _is_data(cells: list[str]) -> bool:
+    return sum(map(bool, cells)) > 1 and any(re.search(r"\w\.\w+$|[/\\]", cell) for cell in cells)
+
+
+def _columns(row: Row, path_column: int) -> dict[str, int]:
+    """Each heading's column, if this row is a header."""
+    columns = {re.sub(r"[\W_]", "", cell).casefold(): n for n, cell in enumerate(row[1]) if n != path_column}
+    return columns if columns.keys() & {*LABEL_HEADINGS, *SPLIT_HEADINGS} else {}
+
+
+def _label_column(table: Path, columns: dict[str, int], rows: list[Row], taken: set[int | None]) -> int:
     for heading in LABEL_HEADINGS:
         if heading in columns:
             return columns[heading]
+    filled = {column for _, cells in rows for column, cell in enumerate(cells) if cell and column not in taken}
     if len(filled) != 1:
         raise EdgeCilError(f'{table}: cannot tell which column holds the classes; head it "label"')
     return filled.pop()
@@ -94,24 +117,28 @@ class _Finder:
         self._listings: dict[Path, dict[str, Path]] = {}
 
     def find(self, written: str) -> Path:
-        if (self._base / written).is_file():
+        if os.path.isfile(self._base / written):
             return self._base / written
         path = PureWindowsPath(written)
-        # A path from another machine's root is found by its longest tail that lies beside the table.
-        for start in range(1, len(path.parts)) if path.anchor else [0]:
-            if found := self._descend(path.parts[start:]):
+        starts = [(self._base, path.parts)]
+        if path.anchor:  # one from another machine's root is found by its longest tail that lies beside the table
+            starts = [(Path("/"), path.parts[1:]), *((self._base, path.parts[n:]) for n in range(1, len(path.parts)))]
+        for folder, parts in starts:
+            if found := self._descend(folder, parts):
                 return found
         raise EdgeCilError(f"there is no file {written}")
 
-    def _descend(self, parts: tuple[str, ...]) -> Path | None:
-        at = self._base
+    def _descend(self, at: Path, parts: tuple[str, ...]) -> Path | None:
         for part in parts:
-            if not at.is_dir():
-                return None
+            if os.path.exists(at / part):
+                at /= part
+                continue
             if at not in self._listings:
-                self._listings[at] = {_fold(path.name): path for path in at.iterdir()}
-            at = at / part if (at / part).exists() else self._listings[at].get(_fold(part), at / part)
-        return at if at.is_file() else None
+                self._listings[at] = {_fold(path.name): path for path in at.glob("*")}
+            if _fold(part) not in self._listings[at]:
+                return None
+            at = self._listings[at][_fold(part)]
+        return at if os.path.isfile(at) else None
 
 
 def _fold(name: str) -> str:
