@@ -1,8 +1,10 @@
 """One method and seed: a model that learns task after task, and is tested in between."""
 
+import csv
 import json
 import logging
 import random
+import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from edge_cil.api import export
 from edge_cil.benchmark import metrics
 from edge_cil.benchmark.answering import answer_as_stream, answer_in_batches, measure_latency
 from edge_cil.benchmark.cache import CachedWorker, key_of
@@ -21,11 +24,8 @@ from edge_cil.training.adapter import has_bf16
 from edge_cil.training.backbone import Pretrained
 from edge_cil.training.settings import TrainSettings
 from edge_cil.training.train import Trainer, scan
-from edge_cil_runtime.backends import TARGETS, is_installed
 from edge_cil_runtime.classify.classifier import Answer, Classifier
 from edge_cil_runtime.classify.heads import Head, unit
-from edge_cil_runtime.classify.preprocess import load_pixels
-from edge_cil_runtime.errors import require
 from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.model.files import write_atomically
 from edge_cil_runtime.model.store import Store
@@ -151,8 +151,7 @@ class Experiment:
 
     def _open(self, backend: BackendName, stage: int, trial: Trial) -> Model:
         if backend != "torch":
-            for target in filter(is_installed, TARGETS) if backend == "auto" else [backend]:
-                self._export(target, stage)
+            self._export(backend, stage)
         return Model(self.store.folder, LoadSettings(backend, trial.top_k))
 
     def _export(self, target: str, stage: int) -> None:
@@ -160,11 +159,14 @@ class Experiment:
         asked, precision = self.store.cache / f"{target}.precision", self.settings.precision
         if asked.exists() and asked.read_text() == precision:
             return
-        exporting = require("edge_cil_export.exporter", "train")
-        images = [(name, path) for task in self.tasks[:stage] for name in task for path in self.data.train[name]]
-        chosen = random.Random(0).sample(images, min(len(images), exporting.SAMPLES))
-        samples = [(name, load_pixels(path, self.network.preprocessing)) for name, path in chosen]
-        exporting.Exporter(self.store, samples).export(target, precision, self.store)
+        seen = [
+            (path.absolute(), name) for task in self.tasks[:stage] for name in task for path in self.data.train[name]
+        ]
+        with tempfile.TemporaryDirectory() as folder:
+            table = Path(folder, "seen.csv")
+            with table.open("w", encoding="utf-8", newline="") as file:
+                csv.writer(file).writerows([("path", "label"), *seen])
+            export(self.store.folder, table, target=target, precision=precision)
         write_atomically(asked, precision.encode())
 
     def _describe_prototypes(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from edge_cil.corruptions import parse_corruption
 from edge_cil.training.backbone import load_pretrained
 from edge_cil.training.settings import TrainSettings, resolve_settings
 from edge_cil.training.worker import join_ranks
-from edge_cil_runtime.errors import require
+from edge_cil_runtime.errors import EdgeCilError, require
 from edge_cil_runtime.settings import LoadSettings, PlasticSettings
 
 log = logging.getLogger("edge_cil")
@@ -57,6 +57,7 @@ def benchmark(request: Request, settings: BenchmarkSettings) -> dict[str, Any]:
         )
         for method, seed in product(methods, request.seeds or [PAPERS_SEED])
     ]
+    _check_backends(settings, recipes[0])
     data = read_data(request.data, protocol)
     plans = [plan_tasks(data.groups, protocol, recipe.seed) for recipe in recipes]
     pretrained = load_pretrained(recipes[0].backbone)
@@ -84,6 +85,15 @@ def benchmark(request: Request, settings: BenchmarkSettings) -> dict[str, Any]:
     report = {"data": list(request.data), "preset": request.preset, "runs": runs, "summary": average_seeds(runs)}
     write_reports(Path(settings.out), report)
     return report
+
+
+def _check_backends(settings: BenchmarkSettings, recipe: TrainSettings) -> None:
+    """Now, because the first export follows hours of training."""
+    for backend in {settings.backend, settings.latency_backend or "torch"} - {"torch"}:
+        if recipe.tuning != "adapter":
+            raise EdgeCilError(f"{recipe.tuning} runs on torch only, not on {backend}")
+        if backend != "auto":
+            require(backend, "tensorrt" if backend == "tensorrt" else "all")
 
 
 def _trials(request: Request, method: str, preset: Preset | None) -> list[Trial]:
