@@ -32,11 +32,11 @@ def or_prebuilt(build):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    """In such a run, a test that stops for want of torch is skipped."""
+    """In such a run, a test that stops for want of torch, or of a browser's driver, is skipped."""
     report = yield
-    wanted = r"(?m)^E .*(No module named '(torch|timm|torchvision)'|torch is not installed)"
+    wanted = r"(?m)^E .*(No module named '(torch|timm|torchvision|playwright)'|torch is not installed)"
     if PREBUILT and report.failed and re.search(wanted, report.longreprtext):
-        report.outcome, report.longrepr = "skipped", (str(report.fspath), 0, "needs torch")
+        report.outcome, report.longrepr = "skipped", (str(report.fspath), 0, "needs what a device lacks")
     return report
 
 

@@ -69,7 +69,7 @@ def test_the_command_compares_every_backend_in_every_form(exported, video, tmp_p
 def test_the_table_says_when_nothing_fits(exported):
     options = ("--backend", "onnxruntime", "--seconds", 0.01, "--no-adaptation", "--budget-ms", 0.1)
     text = cli("profile", exported, *options).stdout
-    assert re.search(r"onnxruntime fp32 .* nothing: the first pass is [\d.]+ ms over", text)
+    assert re.search(r"onnxruntime fp32 .* nothing: a one-pass frame is [\d.]+ ms over", text)
     assert all(stage in text for stage in STAGES) and "capture" not in text  # drawn frames are not captured
 
 

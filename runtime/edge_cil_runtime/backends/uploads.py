@@ -20,7 +20,8 @@ class Uploads(Generic[Ready]):
         self._entries: dict[int, tuple[np.ndarray, Ready]] = {}  # each holds its array, so that no other gets its id
 
     def __getitem__(self, array: np.ndarray) -> Ready:
-        entry = self._entries[id(array)] = self._entries.pop(id(array), None) or (array, self._upload(array))
+        key = id(array)
+        entry = self._entries[key] = self._entries.pop(key) if key in self._entries else (array, self._upload(array))
         if len(self._entries) > self._kept:
             del self._entries[next(iter(self._entries))]
         return entry[1]

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.stream.gstreamer import pipeline_fault
 from edge_cil_runtime.stream.opencv import opencv
 from edge_cil_runtime.stream.redaction import redact
 
@@ -37,6 +38,8 @@ def open_camera(source: str) -> Any:
         if not (sensor := re.fullmatch(r"(?i)csi:([0-9]{1,3})", source)):
             raise EdgeCilError(f"{source} is no camera; write csi: and the sensor's number, as in csi:0")
         capture = _open_pipeline(CSI.format(int(sensor[1])), source)
+        if not capture.grab():  # Argus starts even where there is no such sensor
+            capture.release()
         hint += " If so, run: sudo systemctl restart nvargus-daemon"
     elif "://" in source:
         timeouts = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, TIMEOUT_MS, cv2.CAP_PROP_READ_TIMEOUT_MSEC, TIMEOUT_MS]
@@ -70,7 +73,11 @@ def _open_pipeline(pipeline: str, name: str) -> Any:
     cv2 = opencv()
     if not has_gstreamer():
         raise EdgeCilError(f"{redact(name)} needs an OpenCV with GStreamer, and {GSTREAMER_CURE}")
-    return cv2.VideoCapture(pipeline if "appsink" in pipeline else f"{pipeline} ! {SINK}", cv2.CAP_GSTREAMER)
+    pipeline = pipeline if "appsink" in pipeline else f"{pipeline} ! {SINK}"
+    if fault := pipeline_fault(pipeline):
+        cure = "; it comes with JetPack's nvidia-l4t-gstreamer" if 'element "nv' in fault else ""
+        raise EdgeCilError(f"cannot open camera {redact(name)}: GStreamer says {redact(fault)}{cure}")
+    return cv2.VideoCapture(pipeline, cv2.CAP_GSTREAMER)
 
 
 def _open_device(source: str) -> Any:

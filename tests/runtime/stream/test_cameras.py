@@ -27,6 +27,7 @@ def capture(monkeypatch):
     """What OpenCV is asked to open, since no camera is here."""
     monkeypatch.setattr(opencv(), "VideoCapture", Mock())
     monkeypatch.setattr(cameras, "has_gstreamer", lambda: True)
+    monkeypatch.setattr(cameras, "pipeline_fault", lambda _: None)
     return opencv().VideoCapture
 
 
@@ -126,8 +127,16 @@ with edge_cil.load(sys.argv[1]) as model:
     assert result.stdout == "gear\n", result.stderr
 
 
-@pytest.mark.parametrize("source", ["nosuchsrc ! appsink", "csi:0"])
-def test_a_pipeline_that_cannot_start_is_one_line(system_python, exported, source):
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("nosuchsrc ! appsink", 'no element "nosuchsrc"'),
+        ("videotestsrc colour=red ! appsink", 'no property "colour"'),
+        ("filesrc location=/nowhere.mp4 ! decodebin", "gst-launch-1.0"),
+        ("csi:0", "nvidia-l4t-gstreamer"),
+    ],
+)
+def test_a_pipeline_that_cannot_start_is_one_line(system_python, exported, source, cause):
     result = system_python("from edge_cil.cli import main; main()", "run", exported, "--source", source)
     assert result.returncode == 1 and result.stderr.startswith(f"error: cannot open camera {source}")
-    assert len(result.stderr.splitlines()) == 1
+    assert len(result.stderr.splitlines()) == 1 and cause in result.stderr

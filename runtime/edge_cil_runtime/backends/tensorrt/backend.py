@@ -17,6 +17,12 @@ from edge_cil_runtime.threads import batched
 
 class TensorRtBackend(Backend):
     name = "tensorrt"
+    _runtime: Any
+    _engine: Any
+    _context: Any
+    _stream: Any
+    _host: dict[str, np.ndarray]
+    _memory: dict[str, Any]
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph.network, graph.export.precision)
@@ -59,7 +65,7 @@ class TensorRtBackend(Backend):
             "adapter": (self.no_adapter.shape, floats),
             "embedding": ((MAX_BATCH, width), np.float32),
         }
-        self._stream: Any = self._device.urgent_stream()
+        self._stream = self._device.urgent_stream()
         self._host = {name: self._cuda.pagelocked_empty(shape, kind) for name, (shape, kind) in tensors.items()}
         self._memory = {
             name: self._cuda.mem_alloc(host.nbytes * (MAX_BATCH if name == "adapter" else 1))
@@ -70,9 +76,9 @@ class TensorRtBackend(Backend):
 
     def _load(self, graph: Graph) -> None:
         trt = self._trt
-        self._runtime: Any = trt.Runtime(logger(trt))
-        self._engine: Any = load_engine(trt, self._runtime, graph, self._device.name)
-        self._context: Any = checked(trt, self._engine.create_execution_context(), "create an execution context")
+        self._runtime = trt.Runtime(logger(trt))
+        self._engine = load_engine(trt, self._runtime, graph, self._device.name)
+        self._context = checked(trt, self._engine.create_execution_context(), "create an execution context")
         for name in map(self._engine.get_tensor_name, range(self._engine.num_io_tensors)):
             checked(trt, self._context.set_tensor_address(name, int(self._memory[name])), f"bind {name}")
         if self.layernorm == "refit":

@@ -1,0 +1,33 @@
+"""GStreamer's own verdict on a pipeline. OpenCV opens one with an element missing, and then waits on it for ever."""
+
+import ctypes
+import ctypes.util
+from functools import cache
+from typing import Any
+
+FATAL_ERRORS = 1  # GST_PARSE_FLAG_FATAL_ERRORS
+
+
+class _GError(ctypes.Structure):
+    _fields_ = (("domain", ctypes.c_uint32), ("code", ctypes.c_int), ("message", ctypes.c_char_p))
+
+
+@cache
+def _library() -> Any:
+    """The one that OpenCV is linked to."""
+    gst = ctypes.CDLL(ctypes.util.find_library("gstreamer-1.0") or "libgstreamer-1.0.so.0")
+    gst.gst_parse_launch_full.restype = ctypes.c_void_p
+    gst.gst_init(None, None)
+    return gst
+
+
+def pipeline_fault(pipeline: str) -> str | None:
+    """The pipeline is put together, and not started."""
+    gst, error = _library(), ctypes.POINTER(_GError)()
+    if built := gst.gst_parse_launch_full(pipeline.encode(errors="replace"), None, FATAL_ERRORS, ctypes.byref(error)):
+        gst.gst_object_unref(ctypes.c_void_p(built))
+    if not error:
+        return None
+    message = error.contents.message.decode(errors="replace")
+    gst.g_error_free(error)
+    return message
