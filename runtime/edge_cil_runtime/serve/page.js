@@ -169,7 +169,7 @@ function showStatus(next) {
   if (status.review !== before.review) loadReview().catch(() => (status.review = null));
   if (!dragFrom && performance.now() > regionHeldUntil) showRegion(status.region);
   write($("adaptation"), status.adaptation);
-  tone($("adaptation"), status.adaptation === "adapting" ? "good" : null);
+  tone($("adaptation"), { adapting: "good", correcting: "good", frozen: "doubt", failed: "bad" }[status.adaptation]);
   write($("freeze"), status.adaptation === "frozen" ? "Resume" : "Freeze");
   $("freeze").disabled = $("reset").disabled = status.adaptation === "off";
   fill($("drift"), status.drift);

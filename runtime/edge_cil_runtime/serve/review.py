@@ -54,12 +54,12 @@ class ReviewQueue(Sink):
         self._lock = threading.Lock()
         self._groups: list[Group] = []
         self._dismissed: deque[np.ndarray] = deque(maxlen=REMEMBERED)
-        self._revision = model.classifier.manifest.revision
+        self._manifest = model.classifier.manifest
 
     def answer(self, shot: Shot, prediction: Prediction) -> None:
         with self._lock:
             self._drop_recognised()
-            if shot.answer and shot.answer.revision == self._revision and is_doubtful(shot.answer):
+            if shot.answer and shot.answer.revision == self._manifest.revision and is_doubtful(shot.answer):
                 self._add(shot, shot.answer.embedding)
 
     def groups(self) -> list[dict[str, Any]]:
@@ -108,9 +108,11 @@ class ReviewQueue(Sink):
         self.version = next(self._ids)
 
     def _drop_recognised(self) -> None:
-        revision = self._model.classifier.manifest.revision
-        if revision != self._revision:
-            self._revision = revision
+        before, self._manifest = self._manifest, self._model.classifier.manifest
+        if self._manifest is not before:
+            if self._manifest.embedding_key != before.embedding_key:  # another model has taken the folder
+                self._groups.clear()
+                self._dismissed.clear()
             frames = [item for group in self._groups for item in group.frames.items()]
             self._remove([id_ for id_, frame in frames if not is_doubtful(self._first_pass(frame.embedding))])
 

@@ -2,7 +2,7 @@
 
 import io
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
 
@@ -29,8 +29,9 @@ def is_doubtful(answer: Answer) -> bool:
     return answer.familiarity < THRESHOLD or answer.probabilities.max() < DOUBTFUL
 
 
-def has_twin(direction: np.ndarray, others: Collection[np.ndarray]) -> bool:
-    return len(others) > 0 and project(direction, np.array(others)).max() >= TWIN
+def has_twin(direction: np.ndarray, others: Iterable[np.ndarray]) -> bool:
+    alike = [other for other in others if len(other) == len(direction)]  # the model may have been replaced
+    return bool(alike) and project(direction, np.array(alike)).max() >= TWIN
 
 
 def seen_picture(shot: Shot) -> Image.Image:
