@@ -18,6 +18,7 @@ from edge_cil.demo.belt import belt_frames, write_photos, write_video
 TINY = os.environ.get("EDGE_CIL_TEST_BACKBONE", "vit_tiny_patch16_224.augreg_in21k_ft_in1k")
 FIRST_TASK, SECOND_TASK = ["bolt", "gear", "washer"], ["bracket", "fuse"]
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+SOURCE_PATH = os.pathsep.join(str(Path(__file__).parents[1] / folder) for folder in (".", "export", "runtime"))
 # Where there is no torch to train with, these fixtures' paths come from a run that has it.
 PREBUILT = json.loads(os.environ.get("EDGE_CIL_TEST_PREBUILT", "{}"))
 

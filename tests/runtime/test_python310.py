@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.conftest import SOURCE_PATH
+
 PYTHON = os.environ.get("EDGE_CIL_TEST_PYTHON310")
 FIXTURES = ("backbone", "photos", "trained", "exported", "real", "portable")
 
@@ -17,6 +19,7 @@ def test_the_runtime_passes_on_jetpack_6s_python(request, tmp_path):
     # Without these variables, the tests that only start other Pythons are not run twice.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("EDGE_CIL_TEST_")}
     environment["EDGE_CIL_TEST_PREBUILT"] = json.dumps({name: str(request.getfixturevalue(name)) for name in FIXTURES})
+    environment["PYTHONPATH"] = SOURCE_PATH
 
     def run(*arguments):
         options = {"cwd": Path(__file__).parents[2], "env": environment, "timeout": 1200}

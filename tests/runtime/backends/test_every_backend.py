@@ -87,7 +87,7 @@ def test_the_probes_give_torchs_stored_outputs(model, reference):
 
 
 def test_any_order_of_switches_gives_what_each_call_asked_for(model, reference):
-    calls = random_calls(model, [1, 1, 1, 2, 1, MAX_BATCH, 3, 1, MAX_BATCH + 2, 1, 1])
+    calls = random_calls(model, [MAX_BATCH + 2, 1, 1, 1, 2, 1, MAX_BATCH, 3, 1, 1])
     results = [model.warm_up().embed(*call) for call in calls]  # all held, so that a reused buffer would show
     for call, result in zip(calls, results, strict=True):
         assert_close(result, reference.warm_up().embed(*call))

@@ -1,6 +1,5 @@
 import os
 import subprocess
-from pathlib import Path
 from unittest.mock import Mock, call
 
 import pytest
@@ -8,9 +7,8 @@ import pytest
 from edge_cil import EdgeCilError
 from edge_cil_runtime.stream import cameras
 from edge_cil_runtime.stream.opencv import opencv
-from tests.conftest import json_lines
+from tests.conftest import SOURCE_PATH, json_lines
 
-ROOT = Path(__file__).parents[3]
 LIVE = [
     *("0", "12", "/dev/video2", "/dev/v4l/by-id/usb-cam", "csi:0", "CSI:1", "rtsp://user:pa!ss@camera/1"),
     *("videotestsrc ! appsink", "videotestsrc!appsink", " v4l2src device=/dev/video1 ! jpegdec", "a x=1\n  ! b"),
@@ -84,9 +82,8 @@ def system_python():
 
     def run(code, *arguments):
         command = [os.environ["EDGE_CIL_TEST_GSTREAMER"], "-c", code, *map(str, arguments)]
-        paths = os.pathsep.join(str(ROOT / folder) for folder in (".", "export", "runtime"))
         return subprocess.run(
-            command, capture_output=True, text=True, timeout=120, env={**os.environ, "PYTHONPATH": paths}
+            command, capture_output=True, text=True, timeout=120, env={**os.environ, "PYTHONPATH": SOURCE_PATH}
         )
 
     return run
