@@ -1,12 +1,17 @@
 """The 15 common corruptions (Hendrycks and Dietterich, 2019), and two that lighting causes."""
 
 import warnings
+import zlib
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from threading import Lock
 
 import numpy as np
 
+from edge_cil_runtime.classify.preprocess import compact, decode
 from edge_cil_runtime.errors import EdgeCilError, require
+from edge_cil_runtime.model.manifest import Preprocessing
 
 COMMON = (
     *("gaussian_noise", "shot_noise", "impulse_noise", "defocus_blur", "glass_blur", "motion_blur", "zoom_blur"),
@@ -24,6 +29,7 @@ Corruption = Callable[[np.ndarray, int], np.ndarray]  # from pixels and a seed
 _global_generator = Lock()
 
 
+@cache
 def parse_corruption(text: str) -> Corruption:
     written, _, level = text.lower().replace("-", "_").partition(":")
     name = SYNONYMS.get(written, written)
@@ -48,3 +54,9 @@ def parse_corruption(text: str) -> Corruption:
         return changed.round().clip(0, 255).astype(np.uint8)
 
     return corrupt
+
+
+def corrupted_picture(path: Path, preprocessing: Preprocessing, corrupt: Corruption, seed: int = 0) -> np.ndarray:
+    """At the network's size, as ImageNet-C is, and seeded by the image, so that the order changes nothing."""
+    pixels = compact(decode(path, preprocessing), preprocessing)
+    return corrupt(pixels, zlib.crc32(pixels.tobytes(), seed))

@@ -3,8 +3,8 @@
 import logging
 import os
 import random
-import zlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 
 from edge_cil.console import progress
-from edge_cil.corruptions import parse_corruption
+from edge_cil.corruptions import corrupted_picture, parse_corruption
 from edge_cil.data.dataset import read_dataset
 from edge_cil.settings import EvalSettings
 from edge_cil_runtime.classify.prediction import Prediction
-from edge_cil_runtime.classify.preprocess import compact, decode
 from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.model.names import name_key
 from edge_cil_runtime.settings import PlasticSettings
@@ -101,11 +100,7 @@ def _source(name: str, paths: list[Path], model: Model, settings: EvalSettings) 
         return picture_source(name, paths, settings.fps)
     corrupt, preprocessing = parse_corruption(settings.corruption), model.classifier.manifest.network.preprocessing
 
-    def corrupted(path: Path) -> np.ndarray:
-        """At the network's size, as ImageNet-C is, and seeded by the image, so that the order changes nothing."""
-        pixels = compact(decode(path, preprocessing), preprocessing)
-        return corrupt(pixels, zlib.crc32(pixels.tobytes(), settings.seed))
-
+    corrupted = partial(corrupted_picture, preprocessing=preprocessing, corrupt=corrupt, seed=settings.seed)
     # Some corruptions take longer than a frame lasts, so a stream on the clock has them ready.
     ready = list(map(corrupted, paths)) if settings.realtime else None
 

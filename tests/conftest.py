@@ -57,6 +57,14 @@ def save_backbone(network, folder, **model_args):
     return str(folder)
 
 
+def import_backbone(settings):
+    """The network, its weights and its LayerNorm values."""
+    from edge_cil.training.backbone import load_pretrained
+
+    pretrained = load_pretrained(settings.backbone)
+    return pretrained.network(settings), pretrained.weights, pretrained.norms
+
+
 def cli(*arguments, status=0, **options):
     """Run the command as a user would, in a new process."""
     command = [sys.executable, "-m", "edge_cil", *map(str, arguments)]

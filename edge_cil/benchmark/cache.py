@@ -1,7 +1,6 @@
 """Training's heavy jobs, each done once. Results are named by all that they depend on, and processes may share them."""
 
 import json
-import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -13,11 +12,11 @@ import numpy as np
 import safetensors.numpy
 
 from edge_cil.benchmark.protocol import FileKeys
-from edge_cil.corruptions import parse_corruption
+from edge_cil.corruptions import corrupted_picture, parse_corruption
 from edge_cil.training.loader import pixel_batches
 from edge_cil.training.settings import TrainSettings
-from edge_cil.training.worker import Advance, Worker
-from edge_cil_runtime.classify.preprocess import compact, decode, load_pixels
+from edge_cil.training.worker import Advance, Identity, Worker
+from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import ImageLike
 from edge_cil_runtime.model.files import Damaged, read_by_digest, write_by_digest
@@ -36,13 +35,7 @@ def key_of(*parts: object) -> str:
 
 def shown_picture(path: Path, preprocessing: Preprocessing, corruption: str | None) -> ImageLike:
     """A test image, corrupted as `eval` does it."""
-    if corruption is None:
-        return path
-    pixels = compact(decode(path, preprocessing), preprocessing)
-    return _corruption(corruption)(pixels, zlib.crc32(pixels.tobytes()))
-
-
-_corruption = lru_cache(parse_corruption)
+    return path if corruption is None else corrupted_picture(path, preprocessing, parse_corruption(corruption))
 
 
 class Shelf:
@@ -69,14 +62,16 @@ class CachedWorker(Worker):
         self._shelf = lru_cache(None)(lambda kind, key: Shelf(folder / kind / key))
         self._test_pixels = lru_cache(KEPT_PICTURES)(partial(_test_pixels, network.preprocessing))
 
-    def identify(self, paths: Sequence[Path], advance: Advance) -> list[str | EdgeCilError]:
-        shelf = self._shelf("ids", key_of(self.network.preprocessing.digest()))
-        new = [path for path in paths if self.keys[path] not in shelf.rows]
+    def identify(self, paths: Sequence[Path], advance: Advance) -> list[Identity | EdgeCilError]:
+        ids, looks = (self._shelf(kind, key_of(self.network.preprocessing.digest())) for kind in ("ids", "looks"))
+        new = [path for path in paths if self.keys[path] not in ids.rows]
         advance(len(paths) - len(new))
         found = dict(zip(new, super().identify(new, advance), strict=True))
-        if read := {self.keys[path]: int(id_, 16) for path, id_ in found.items() if isinstance(id_, str)}:
-            shelf.put(list(read), np.array(list(read.values()), np.uint64))
-        return [found.get(path) or f"{shelf.rows[self.keys[path]]:016x}" for path in paths]
+        if read := {self.keys[path]: identity for path, identity in found.items() if isinstance(identity, tuple)}:
+            looks.put(list(read), np.stack([look for _, look in read.values()]))
+            ids.put(list(read), np.array([int(id_, 16) for id_, _ in read.values()], np.uint64))
+        keys = self.keys
+        return [found.get(path) or (f"{ids.rows[keys[path]]:016x}", looks.rows[keys[path]]) for path in paths]
 
     def embed(self, paths: Sequence[Path], adapter: np.ndarray | None, advance: Advance) -> np.ndarray:
         compute = partial(super().embed, adapter=adapter, advance=advance)

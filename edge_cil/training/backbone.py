@@ -45,12 +45,6 @@ class Pretrained:
         )
 
 
-def import_backbone(settings: TrainSettings) -> tuple[Network, Arrays, np.ndarray]:
-    """The network, its weights and its LayerNorm values."""
-    pretrained = load_pretrained(settings.backbone)
-    return pretrained.network(settings), pretrained.weights, pretrained.norms
-
-
 def load_pretrained(name: str) -> Pretrained:
     """From a timm name or a folder."""
     source, full_name = _load(name)

@@ -28,7 +28,7 @@ class TrainSettings(Settings):
         "linear", "The head that trains an adapter, and is then dropped; none leaves the centre loss alone."
     )
     optimizer: Literal["radam", "sgd"] = setting("radam", "The adapter's optimiser.")
-    lr: float = setting(0.02, "Its learning rate, which decays along a cosine.", least=0)
+    lr: float = setting(0.03, "Its learning rate, which decays along a cosine.", least=0)
     weight_decay: float = setting(5e-3, "Its weight decay.", least=0)
     centre_weight: float = setting(1e-3, "The weight of the centre loss.", least=0)
     centre_lr: float = setting(1e-2, "The learning rate of the class centres.", least=0)

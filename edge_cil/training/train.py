@@ -27,7 +27,7 @@ log = logging.getLogger("edge_cil")
 
 STEP_COST = 2.2  # of training on an image, in forward passes; for the time left
 
-Images = dict[str, Path]  # by photo id
+Images = dict[str, tuple[Path, np.ndarray]]  # each one's path and look, by photo id
 
 
 class Trainer:
@@ -72,7 +72,7 @@ class Trainer:
             draft = self._draft()
             for name in [name for name in classes if draft.find(name)]:
                 held = draft.ids(name)
-                known[name] = {id_: path for id_, path in classes.pop(name).items() if id_ not in held}
+                known[name] = {id_: image for id_, image in classes.pop(name).items() if id_ not in held}
         known = {name: images for name, images in known.items() if images}
         tasks = self._plan(list(classes))
         if not known and not tasks:
@@ -113,7 +113,7 @@ class Trainer:
     ) -> None:
         adapter = None
         if self._tunes(list(classes)):
-            paths = [path for images in classes.values() for path in images.values()]
+            paths = [path for images in classes.values() for path, _ in images.values()]
             labels = [label for label, images in enumerate(classes.values()) for _ in images]
             seed = zlib.crc32("\n".join(classes).encode(), self.settings.seed)  # the same after a resume
             adapter = self.worker.train(paths, labels, self.settings, seed, lambda images: advance(STEP_COST * images))
@@ -144,13 +144,15 @@ class Trainer:
     def _embed(
         self, classes: dict[str, Images], first: np.ndarray | None, own: np.ndarray | None, advance: Advance
     ) -> dict[str, Photos]:
-        paths = [path for images in classes.values() for path in images.values()]
+        paths = [path for images in classes.values() for path, _ in images.values()]
         passes = [self.worker.embed(paths, first, advance)]
         if own is not None:
             passes.append(passes[0] if own is first else self.worker.embed(paths, own, advance))
         bounds = pairwise(accumulate(map(len, classes.values()), initial=0))
         return {
-            name: Photos.of(list(images), *(embeddings[start:end] for embeddings in passes))
+            name: Photos.of(
+                list(images), [look for _, look in images.values()], *(embeddings[start:end] for embeddings in passes)
+            )
             for (name, images), (start, end) in zip(classes.items(), bounds, strict=True)
         }
 
@@ -188,12 +190,13 @@ def scan(dataset: Dataset, worker: Worker) -> dict[str, Images]:
     classes: dict[str, Images] = {name: {} for name in dataset}
     errors = []
     with progress("reading", len(entries)) as advance:
-        ids = worker.identify([path for _, path in entries], advance)
-    for (name, path), id_ in zip(entries, ids, strict=True):
-        if isinstance(id_, EdgeCilError):
-            errors.append(str(id_))
+        identities = worker.identify([path for _, path in entries], advance)
+    for (name, path), identity in zip(entries, identities, strict=True):
+        if isinstance(identity, EdgeCilError):
+            errors.append(str(identity))
         else:
-            classes[name].setdefault(id_, path)
+            id_, look = identity
+            classes[name].setdefault(id_, (path, look))
     if errors:
         raise EdgeCilError("\n".join(errors))
     return classes

@@ -10,6 +10,7 @@ from edge_cil.training import ranks
 from edge_cil.training.adapter import embed_batches, train_adapter
 from edge_cil.training.loader import WORKERS, plain_batches
 from edge_cil.training.settings import TrainSettings
+from edge_cil_runtime.classify.looks import look_of
 from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.manifest import Network
@@ -19,6 +20,7 @@ from edge_cil_runtime.network.vit import ViT, best_device
 from edge_cil_runtime.threads import ordered_map
 
 Advance = Callable[[float], None]  # by a count of images
+Identity = tuple[str, np.ndarray]
 
 
 class Worker:
@@ -27,14 +29,15 @@ class Worker:
             self.network, self.norms = network, norms
             self.vit = ViT(network, weights).to(best_device())
 
-    def identify(self, paths: Sequence[Path], advance: Advance) -> list[str | EdgeCilError]:
-        """Each image's photo id, or why it cannot be read."""
+    def identify(self, paths: Sequence[Path], advance: Advance) -> list[Identity | EdgeCilError]:
+        """Each image's photo id and look, or why it cannot be read."""
 
-        def identify(path: Path) -> str | EdgeCilError:
+        def identify(path: Path) -> Identity | EdgeCilError:
             try:
-                return photo_id(load_pixels(path, self.network.preprocessing))
+                pixels = load_pixels(path, self.network.preprocessing)
             except EdgeCilError as error:
                 return error
+            return photo_id(pixels), look_of(pixels)
 
         with ranks.ordering(("identify", paths)):
             ids = []

@@ -3,6 +3,7 @@
 import logging
 import re
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -44,7 +45,8 @@ def _quietly() -> Iterator[None]:
     """The quantisers draw progress on standard output, and log advice that does not apply to this graph."""
     logging.disable(logging.WARNING)
     try:
-        with redirect_stdout(StringIO()):
+        with redirect_stdout(StringIO()), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             yield
     finally:
         logging.disable(logging.NOTSET)
@@ -91,7 +93,7 @@ def _for_openvino(vit: ViT, norms: np.ndarray, precision: Precision, feeds: Sequ
                 nncf.Dataset(feeds),
                 subset_size=len(feeds),
                 model_type=nncf.ModelType.TRANSFORMER,
-                ignored_scope=nncf.Scope(names=_float_products(graph, network)),
+                ignored_scope=nncf.IgnoredScope(names=_float_products(graph, network)),
             )
     with tempfile.TemporaryDirectory() as folder:
         openvino.save_model(model, Path(folder, "graph.xml"), compress_to_fp16=precision == "fp16")

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 from edge_cil_runtime.adapt import create_adaptation
 from edge_cil_runtime.backends import open_backend
 from edge_cil_runtime.classify.classifier import Answer, Classifier
@@ -62,8 +64,10 @@ class Model:
     def close(self) -> None:
         if self._stream:
             self._stream.stop()
-        while self._state.engines:
-            self._state.engines.popitem()[1].close()
+        engines = set(self._state.engines.values())
+        self._state.engines.clear()
+        for engine in engines:
+            engine.close()
 
     @property
     def classifier(self) -> Classifier:
@@ -114,6 +118,12 @@ class Model:
         deadline = None if self.budget is None else started + self.budget
         return self._engine(state, parallel).answer(state.classifier, view, self.settings.top_k, deadline, urgent)
 
+    def embed(self, pixels: np.ndarray, norms: np.ndarray | None = None) -> np.ndarray:
+        """One first pass, on whichever engine is loaded."""
+        state = self._state
+        classifier, engine = state.classifier, self._engine(state, min(state.engines, default=False))
+        return engine.embed(pixels, classifier.norms if norms is None else norms, [classifier.first_adapter])[0]
+
     def describe(self, answer: Answer, source: str, seconds: float) -> Prediction:
         return Prediction.of(answer, source, self.settings.top_k, seconds, self.settings.budget_ms)
 
@@ -143,7 +153,9 @@ class Model:
         if parallel not in state.engines:
             with self._loading:
                 if parallel not in state.engines:
-                    state.engines[parallel] = self._start_engine(state.classifier, parallel)
+                    other = state.engines.get(not parallel)
+                    shared = other if other and not other.backend.has_parallel_form else None
+                    state.engines[parallel] = shared or self._start_engine(state.classifier, parallel)
         return state.engines[parallel]
 
     def _start_engine(self, classifier: Classifier, parallel: bool) -> Engine:

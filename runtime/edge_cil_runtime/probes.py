@@ -17,7 +17,8 @@ def probe_pictures(size: int) -> np.ndarray:
             row, column = random.randint(0, size, 2)
             radius = random.randint(1, 2 + size // (2 + 2 * index))
             picture[(rows - row) ** 2 + (columns - column) ** 2 <= radius**2] = tint + random.randint(0, 128, 3)
-    return pictures
+    # On flat colour the smallest rounding moves an embedding far, which a photo's grain prevents.
+    return (pictures + random.randint(-20, 21, pictures.shape)).clip(0, 255).astype(np.uint8)
 
 
 def empty_pictures(size: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from edge_cil_runtime.adapt.base import NO_TORCH, Adaptation
+from edge_cil_runtime.adapt.continual import Continual
 from edge_cil_runtime.backends import is_installed
 from edge_cil_runtime.errors import require
 from edge_cil_runtime.settings import AdaptMode, PlasticSettings
@@ -12,8 +13,10 @@ if TYPE_CHECKING:
 
 
 def create_adaptation(mode: AdaptMode, model: "Model", live: bool, plastic: PlasticSettings | None) -> Adaptation:
-    if mode != "plastic":
+    if mode == "off":
         return Adaptation()
+    if mode == "continual":
+        return Continual(model, live)
     if not is_installed("torch"):
         unadapted = Adaptation()
         unadapted.notices.append({"event": "not_adapting", "message": NO_TORCH})

@@ -74,7 +74,7 @@ class Adaptation:
         if not self._frozen:
             self._guarded(self._worker.collect)
 
-    def _guarded(self, action: Callable[[], None]) -> None:
+    def _guarded(self, action: Callable[[], object]) -> None:
         try:
             action()
         except Exception as error:  # whatever befalls the side-path, the camera must go on

@@ -53,6 +53,9 @@ class SidePath:
     def head(self, classifier: Classifier) -> Head:
         return Head(**{name: self.tensor(array) for name, array in classifier.head.to_arrays().items()})
 
+    def learner(self) -> "Learner":
+        return Learner(self)
+
     def embed(self, pixels: Tensor, norms: Tensor) -> Tensor:
         """Only one micro-batch's activations are held; the others are computed again in the backward pass."""
         *earlier, last = pixels.split(self.micro_batch)
@@ -94,7 +97,7 @@ class Learner:
 
 def time_step(model: "Model", batch: int = 16) -> float:
     """Seconds for one continual step, after one to warm up."""
-    learner = Learner(SidePath(model.store, model.classifier))
+    learner = SidePath(model.store, model.classifier).learner()
     probes = probe_pictures(model.classifier.manifest.network.preprocessing.size)
     learner.step(probes[:1], model.classifier)
     started = perf_counter()

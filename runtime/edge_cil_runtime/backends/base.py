@@ -44,6 +44,7 @@ class Graph:
 class Backend(ABC):
     name: str
     lanes = 1  # how many threads may call `embed` at once
+    has_parallel_form = False  # whether opening it as `parallel` makes a difference
     layernorm: LayerNorm = "input"
 
     def __init__(self, network: Network, precision: str) -> None:

@@ -11,6 +11,7 @@ from edge_cil_runtime.threads import cores
 
 class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
+    has_parallel_form = True
 
     def __init__(self, graph: Graph, parallel: bool) -> None:
         super().__init__(graph.network, graph.export.precision)

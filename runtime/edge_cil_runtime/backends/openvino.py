@@ -12,6 +12,7 @@ from edge_cil_runtime.backends.base import Backend, Graph, cpu_lanes
 
 class OpenVinoBackend(Backend):
     name = "openvino"
+    has_parallel_form = True
 
     def __init__(self, graph: Graph, parallel: bool) -> None:
         super().__init__(graph.network, graph.export.precision)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edge_cil_runtime.classify.heads import Head, softmax
+from edge_cil_runtime.classify.looks import Looks
 from edge_cil_runtime.classify.unknowns import Unknowns
 from edge_cil_runtime.model.manifest import Manifest
 from edge_cil_runtime.model.store import Arrays
@@ -36,8 +37,13 @@ class Answer:
     passes: int
 
 
-def pack_head(head: Head, unknowns: Unknowns) -> Arrays:
-    return {**head.to_arrays(), **{f"unknowns.{name}": array for name, array in vars(unknowns).items()}}
+def pack_head(head: Head, **parts: Unknowns | Looks) -> Arrays:
+    named = {f"{part}.{name}": array for part, fitted in parts.items() for name, array in vars(fitted).items()}
+    return {**head.to_arrays(), **named}
+
+
+def _unpack(arrays: Arrays, part: str = "") -> Arrays:
+    return {name.rpartition(".")[2]: array for name, array in arrays.items() if name.rpartition(".")[0] == part}
 
 
 class Classifier:
@@ -64,8 +70,8 @@ class Classifier:
         ]
         if manifest.head:
             arrays = read(manifest.head)
-            self.head = Head(**{name: x for name, x in arrays.items() if "." not in name})
-            self.unknowns = Unknowns(**{name.split(".")[1]: x for name, x in arrays.items() if "." in name})
+            self.head = Head(**_unpack(arrays))
+            self.unknowns, self.looks = Unknowns(**_unpack(arrays, "unknowns")), Looks(**_unpack(arrays, "looks"))
 
     def answer(self, embedding: np.ndarray, top_k: int, adapter_passes: AdapterPasses) -> Answer:
         if not self.names:

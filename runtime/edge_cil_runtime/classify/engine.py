@@ -71,7 +71,8 @@ class Engine:
     def _timed(self, pixels: np.ndarray, norms: np.ndarray, adapters: Sequence[np.ndarray | None]) -> np.ndarray:
         started = time.perf_counter()
         embeddings = self.backend.embed(pixels, norms, adapters)
-        self.cost.record((time.perf_counter() - started) / len(adapters))
+        if len(adapters) == 1:  # on a GPU, a batch costs little more than one pass
+            self.cost.record(time.perf_counter() - started)
         if not np.isfinite(embeddings).all():
             name = f"{self.backend.name} {self.backend.precision}"
             raise EdgeCilError(f"the {name} engine overflowed; export the model with --precision fp32")

@@ -10,7 +10,6 @@ from edge_cil_runtime.classify.heads import Head, random_features, softmax, unit
 
 FOLDS = 3
 CALIBRATION_PHOTOS = 1000
-PRIOR_SCALE = 12.0  # for a model with too few photos to hold any out
 # Photos of a class are often near twins, which flatters held-out ones: the next day's are harder.
 MAX_WHITENED_SCALE = 25.0
 MAX_PLAIN_SCALE = 60.0
@@ -120,9 +119,10 @@ def _best_scale(fit: Fit, most: float) -> float:
     rows = rows[:: len(rows) // CALIBRATION_PHOTOS + 1]
     cosines = fit.held_out(rows)
     right = cosines[np.arange(len(rows)), fit.labels[rows]].sum()
+    prior = max(8.0, 4.2 * np.log(cosines.shape[1]))  # more rivals take a sharper softmax to outweigh
     low, high = 1.0, most
     for _ in range(8):
         scale = (low * high) ** 0.5
-        slope = scale * ((softmax(scale * cosines) * cosines).sum() - right) + 2 * np.log(scale / PRIOR_SCALE)
+        slope = scale * ((softmax(scale * cosines) * cosines).sum() - right) + 2 * np.log(scale / prior)
         low, high = (low, scale) if slope > 0 else (scale, high)
     return (low * high) ** 0.5

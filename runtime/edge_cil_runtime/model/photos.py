@@ -1,9 +1,10 @@
-"""What a model keeps of a class's photos: their hashes and embeddings, never the pictures."""
+"""What a model keeps of a class's photos: their hashes, looks and embeddings, never the pictures."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from edge_cil_runtime.model.manifest import digest_of
 from edge_cil_runtime.model.store import Arrays
@@ -17,19 +18,21 @@ def photo_id(pixels: np.ndarray) -> str:
 @dataclass(frozen=True)
 class Photos:
     keys: np.ndarray  # [photos] uint64: the ids, ascending
+    looks: np.ndarray  # [photos, LOOK_SIZE]
     raw: np.ndarray  # [photos, width]: from the first pass
     adapted: np.ndarray  # [photos, width]: through the adapter of the class's task; NaN where there is none
 
     @classmethod
-    def of(cls, ids: Sequence[str], raw: np.ndarray, adapted: np.ndarray | None = None) -> "Photos":
+    def of(cls, ids: Sequence[str], looks: ArrayLike, raw: np.ndarray, adapted: np.ndarray | None = None) -> "Photos":
         keys = np.array([int(id_, 16) for id_ in ids], np.uint64)
-        return cls(keys, raw, np.full_like(raw, np.nan) if adapted is None else adapted)._distinct()
+        adapted = np.full_like(raw, np.nan) if adapted is None else adapted
+        return cls(keys, np.asarray(looks, np.float32), raw, adapted)._distinct()
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> "Photos":
         # A view, not a copy: most classes have no adapter.
         absent = np.broadcast_to(np.float32(np.nan), arrays["raw"].shape)
-        return cls(arrays["keys"], arrays["raw"], arrays.get("adapted", absent))
+        return cls(arrays["keys"], arrays["looks"], arrays["raw"], arrays.get("adapted", absent))
 
     def to_arrays(self) -> Arrays:
         return {name: x for name, x in vars(self).items() if name != "adapted" or self.has_adapted.any()}
@@ -43,7 +46,7 @@ class Photos:
         return ~np.isnan(self.adapted[:, 0])
 
     def without_adapter(self) -> "Photos":
-        return Photos.of(self.ids, self.raw)
+        return Photos.of(self.ids, self.looks, self.raw)
 
     def __len__(self) -> int:
         return len(self.keys)

@@ -11,6 +11,7 @@ import numpy as np
 
 from edge_cil_runtime.classify.classifier import Classifier
 from edge_cil_runtime.classify.engine import Engine
+from edge_cil_runtime.classify.looks import look_of
 from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import ImageLike, describe, expand_folders
@@ -54,11 +55,13 @@ class Editor:
         adapters = [classifier.first_adapter, *([classifier.adapters[adapter]] if adapter else [])]
         offered: set[str] = set()
         embedded: dict[str, np.ndarray] = {}
+        looks = []
         # Embedding is the slow part, so other writers are not kept out meanwhile.
         for pixels in read_photos(sources, classifier.manifest.network.preprocessing):
             offered.add(id_ := photo_id(pixels))
             if id_ not in held and id_ not in embedded:
                 embedded[id_] = engine.embed(pixels, classifier.norms, adapters)
+                looks.append(look_of(pixels))
         with self._reading() if dry_run else self._writing() as draft:
             entry, held = draft.find(name), draft.ids(name)
             if (
@@ -68,7 +71,7 @@ class Editor:
             ):
                 raise EdgeCilError(f"{self.store.folder} was changed meanwhile; teach {name!r} again")
             if embedded:
-                draft.add(name, Photos.of(list(embedded), *np.stack(list(embedded.values()), axis=1)), adapter)
+                draft.add(name, Photos.of(list(embedded), looks, *np.stack(list(embedded.values()), axis=1)), adapter)
             entry, manifest = draft.entry(name), draft.refit()
             assert draft.fit is not None
             names, added = [one.name for one in manifest.classes], entry.images - len(held)

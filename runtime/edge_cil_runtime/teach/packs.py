@@ -7,6 +7,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from edge_cil_runtime.classify.looks import LOOK_SIZE
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.files import write_atomically
 from edge_cil_runtime.model.manifest import FORMAT, Manifest
@@ -28,6 +29,7 @@ def write_pack(file: Path, manifest: Manifest, classes: dict[str, Photos]) -> No
     arrays = {
         "description": np.frombuffer(json.dumps(description).encode(), np.uint8),
         "keys": np.concatenate([photos.keys for photos in classes.values()]),
+        "looks": np.concatenate([photos.looks for photos in classes.values()]),
         "raw": np.concatenate([photos.raw for photos in classes.values()]),
     }
     write_atomically(file, serialise(arrays, {"edge-cil pack": Store.name_of(arrays)}))
@@ -60,6 +62,8 @@ def _unpack(file: Path, arrays: Arrays, manifest: Manifest) -> dict[str, Photos]
     total, width = sum(counts.values()), manifest.network.backbone.width
     if (keys.shape, keys.dtype, raw.shape, raw.dtype) != ((total,), np.uint64, (total, width), np.float32):
         raise ValueError("its arrays do not fit its classes")
+    if arrays["looks"].shape != (total, LOOK_SIZE) or not np.isfinite(arrays["looks"]).all():
+        raise ValueError("its looks do not fit its classes")
     if min(counts.values()) < 1 or not np.isfinite(raw).all():
         raise ValueError("it holds an empty class, or values that are not numbers")
     photos, ends = Photos.from_arrays(arrays), np.cumsum(list(counts.values()))

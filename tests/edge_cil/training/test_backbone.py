@@ -4,10 +4,9 @@ import timm
 import torch
 
 import edge_cil
-from edge_cil.training.backbone import import_backbone
 from edge_cil.training.settings import TrainSettings
 from edge_cil_runtime.network.vit import ViT
-from tests.conftest import save_backbone
+from tests.conftest import import_backbone, save_backbone
 
 SMALL = {"depth": 2, "embed_dim": 48, "num_heads": 3}
 STYLES = {

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from edge_cil_runtime.classify.classifier import Classifier
+from edge_cil_runtime.classify.looks import LOOK_SIZE
 from edge_cil_runtime.model.photos import Photos
 from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.teach.draft import Draft
@@ -39,7 +40,7 @@ def status_of(pid):
 def make_pack(folder, name, seed):
     manifest, generator = Store(folder).manifest(), np.random.default_rng(seed)
     embeddings = generator.normal(size=(3, manifest.network.backbone.width)).astype(np.float32)
-    photos = Photos.of([generator.bytes(8).hex() for _ in embeddings], embeddings)
+    photos = Photos.of([generator.bytes(8).hex() for _ in embeddings], np.zeros((3, LOOK_SIZE)), embeddings)
     write_pack(folder.parent / f"{seed}.pack", manifest, {name: photos})
     return folder.parent / f"{seed}.pack"
 

@@ -5,9 +5,9 @@ import pytest
 import timm
 import torch
 
-from edge_cil.training.backbone import import_backbone
 from edge_cil.training.settings import TrainSettings
 from edge_cil_runtime.network.vit import ViT
+from tests.conftest import import_backbone
 
 RANK = 3
 

@@ -1,0 +1,226 @@
+"""Continual adaptation: watch for drift, correct the picture, and where the stream is varied, step LayerNorm too."""
+
+import importlib
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from edge_cil_runtime.adapt.base import NO_TORCH, Adaptation
+from edge_cil_runtime.adapt.correction import Correction
+from edge_cil_runtime.adapt.memory import Memory, Sample
+from edge_cil_runtime.adapt.trial import Trial, Verdict
+from edge_cil_runtime.backends import is_installed
+from edge_cil_runtime.classify.classifier import Classifier
+from edge_cil_runtime.classify.engine import View
+from edge_cil_runtime.classify.looks import look_of
+from edge_cil_runtime.stream.frames import Shot
+
+if TYPE_CHECKING:
+    from edge_cil_runtime.adapt.sidepath import Learner, SidePath
+    from edge_cil_runtime.loaded import Model
+
+WATCH_EVERY = 4  # frames, while nothing is wrong
+WINDOW = 8  # frames behind `drift`
+DRIFTING, OVER = 5 / WINDOW, 1 / WINDOW
+UNFAMILIAR = 0.65
+SLIPPED = 0.2  # the loss of familiarity at which a correction no longer fits
+FIRST_WAIT, LONGEST_WAIT = 24, 512  # frames between trials; it doubles each time
+
+BATCH = 16
+VARIED = 10  # classes: with fewer, a step would pull one class apart or reinforce its errors
+LEARNABLE = 0.2  # a frame less familiar than this may be an unknown thing, and is never learned from
+RECOVERED = 0.9  # the familiarity at which a step has nothing left to gain
+MAX_STEPS = 60  # for one drift; gains level off, and long runs only add risk
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One drift, and what answers it. It is replaced whole."""
+
+    look: np.ndarray
+    homes: tuple[np.ndarray, ...]  # how the stream would look without it
+    correction: Correction | None
+
+
+@dataclass(frozen=True)
+class _Measured(View):
+    look: np.ndarray | None = None
+    adapted: bool = False
+    epoch: int = 0
+
+
+class Continual(Adaptation):
+    def __init__(self, model: "Model", live: bool) -> None:
+        super().__init__(background=live)
+        self._model, self._live = model, live
+        self._side: SidePath | None = None
+        self._has_torch = is_installed("torch")
+        self._epoch = self._number = 0
+        self._spare = 0.0  # seconds saved up for the trial
+        self._classifier = model.classifier
+        self._forget()
+        if not self._has_torch:
+            self.notices.append({"event": "not_adapting", "message": f"{NO_TORCH}; only the picture is corrected"})
+        elif live and model.budget and len(self._classifier.names) >= VARIED:
+            self._guarded(self._side_path)  # importing torch later would hold up frames
+
+    def rest(self, seconds: float) -> None:
+        """Spare time goes to the trial's passes, saved up where one frame leaves too little, and then to the step."""
+        started, cost = perf_counter(), self._model.warm_up().cost.typical
+        if self._trial and not self._frozen:
+            self._spare += max(0, seconds)
+            while self._trial and not self._failed and self._spare - (perf_counter() - started) > cost:
+                self._guarded(self._advance_trial)
+            self._spare = min(cost, self._spare - (perf_counter() - started))
+        else:
+            super().rest(seconds)
+
+    def _activity(self) -> str:
+        if self._episode and (self._worker.busy or self._norms is not None):
+            return "adapting"
+        return "correcting" if self._episode and self._episode.correction else "watching"
+
+    def _forget(self) -> None:
+        self._epoch += 1
+        self._worker.abandon()
+        self._memory = Memory()
+        self._flags: deque[bool] = deque([False] * WINDOW, maxlen=WINDOW)
+        self._strays: list[Sample] = []
+        self._episode: Episode | None = None
+        self._trial: Iterator[None] | None = None
+        self._tried: tuple[np.ndarray, float] | None = None  # the last trial's look, and the familiarity it reached
+        self._next_trial, self._wait = 0, FIRST_WAIT
+        self._learner: Learner | None = None
+        self._norms: np.ndarray | None = None
+        self._steps = self._next_step = 0
+        self.drift = 0.0
+
+    def _view(self, shot: Shot) -> View:
+        pixels, episode = shot.pixels, self._episode
+        assert pixels is not None
+        self._number += 1
+        suspicious = self.drift > 0 and (self._tried is None or self._strays)
+        if not self._classifier.names or not (episode or suspicious or self._number % WATCH_EVERY == 0):
+            return View(pixels)
+        look = look_of(pixels)
+        # Each frame is judged by itself, so the first one after the drift already gets the stored values.
+        if episode is None or not self._belongs(look, episode):
+            return _Measured(pixels, look=look, epoch=self._epoch)
+        corrected = episode.correction(pixels) if episode.correction else pixels
+        return _Measured(corrected, self._norms, look=look, adapted=True, epoch=self._epoch)
+
+    def _learn(self, shot: Shot) -> None:
+        view, answer = shot.view, shot.answer
+        assert answer is not None and shot.pixels is not None
+        if self._model.classifier is not self._classifier:
+            self._take_up_revision()
+        if not isinstance(view, _Measured) or view.look is None or view.epoch != self._epoch:
+            return
+        if answer.revision != self._classifier.manifest.revision:
+            return
+        label = int(answer.probabilities.argmax())
+        if self._episode:
+            drifted = self._belongs(view.look, self._episode)
+        else:
+            drifted = answer.familiarity < UNFAMILIAR or self._classifier.looks.is_unusual(view.look, label)
+        self._flags.append(drifted)
+        self.drift = sum(self._flags) / WINDOW
+        if drifted:
+            plain = None if view.adapted else (answer.familiarity, label)
+            self._remember(Sample(shot.pixels, view.look, label, answer.familiarity, self._number, plain))
+        if self._episode and self.drift <= OVER:
+            return self._forget()
+        if not self._episode and self.drift == 0 and not self._trial:
+            self._memory = Memory()
+        enough = self.drift >= DRIFTING and len(self._memory.samples) >= DRIFTING * WINDOW
+        if enough and not self._trial and self._number >= self._next_trial:
+            self._trial = self._try()
+        while self._trial and not self._live:
+            self._advance_trial()
+        self._maybe_step()
+
+    def _belongs(self, look: np.ndarray, episode: Episode) -> bool:
+        distance = self._classifier.looks.distance
+        return all(distance(look, episode.look) <= distance(look, home) for home in episode.homes)
+
+    def _remember(self, sample: Sample) -> None:
+        """When the look moves on from the last one tried, start afresh, unless the correction still does its job."""
+        self._memory.add(sample)
+        if self._tried is None or self._trial:
+            return
+        (look, familiarity), looks = self._tried, self._classifier.looks
+        working = self._episode and sample.familiarity > familiarity - SLIPPED
+        moved = looks.distance(sample.look, look) > looks.limit and not working
+        self._strays = [*self._strays, sample] if moved else []
+        if len(self._strays) >= DRIFTING * WINDOW:
+            self._memory, self._tried, self._next_trial, self._wait = Memory(), None, 0, FIRST_WAIT
+            while self._strays:
+                self._memory.add(self._strays.pop(0))
+
+    def _take_up_revision(self) -> None:
+        """Class numbers have changed. What is learned stays, unless it belongs to another network or to no class."""
+        before, self._classifier = self._classifier.manifest, self._model.classifier
+        if before.embedding_key != self._classifier.manifest.embedding_key or not self._classifier.names:
+            self._side = None
+            self._forget()
+        self._memory, self._strays, self._trial, self._next_trial = Memory(), [], None, 0
+
+    def _advance_trial(self) -> None:
+        if self._trial and next(self._trial, True):
+            self._trial = None
+
+    def _try(self) -> Iterator[None]:
+        trial = Trial(self._memory, self._classifier, self._model.embed)
+
+        def adopt(verdict: Verdict) -> None:
+            self._episode = Episode(trial.look, (trial.general_look, trial.look_of(verdict)), verdict.correction)
+
+        best = yield from trial.search(self._episode.correction if self._episode else None, adopt)
+        if self._norms is not None and not (yield from trial.norms_hold(self._norms, best)):
+            self._worker.abandon()
+            self._norms, self._steps = None, MAX_STEPS
+            message = "the adapted LayerNorm values failed their check; back to the stored ones"
+            self.notices.append({"event": "adaptation_rolled_back", "message": message})
+        # With no correction to gain from, a drift is still one that LayerNorm may answer.
+        if best.correction or (trial.unusual and best.familiarity.mean() >= LEARNABLE):
+            adopt(best)
+        else:
+            self._worker.abandon()
+            self._episode = self._learner = self._norms = None
+        self._tried = trial.look, float(best.familiarity.mean())
+        self._next_trial, self._wait = self._number + self._wait, min(2 * self._wait, LONGEST_WAIT)
+
+    def _maybe_step(self) -> None:
+        episode, memory = self._episode, self._memory
+        if not episode or not self._has_torch or self._worker.busy or self._number < self._next_step:
+            return
+        if self._steps >= MAX_STEPS or not memory.samples or memory.variety() < VARIED:
+            return
+        batch = memory.one_of_each(BATCH, LEARNABLE, np.random.default_rng(self._steps))
+        if len(batch) < VARIED or np.mean([sample.familiarity for sample in memory.samples]) >= RECOVERED:
+            return
+        self._steps, self._next_step = self._steps + 1, self._number + BATCH
+        work = partial(self._step, self._learner, batch, episode.correction, self._classifier)
+        self._worker.start(work, self._take_up_step)
+
+    def _step(
+        self, learner: "Learner | None", batch: list[Sample], correction: Correction | None, classifier: Classifier
+    ) -> tuple["Learner", np.ndarray]:
+        """On the side-path's thread."""
+        learner = learner or self._side_path().learner()
+        pictures = np.stack([correction(sample.pixels) if correction else sample.pixels for sample in batch])
+        return learner, learner.step(pictures, classifier)
+
+    def _take_up_step(self, result: tuple["Learner", np.ndarray]) -> None:
+        self._learner, self._norms = result
+
+    def _side_path(self) -> "SidePath":
+        if self._side is None:
+            sidepath = importlib.import_module("edge_cil_runtime.adapt.sidepath")
+            self._side = sidepath.SidePath(self._model.store, self._classifier)
+        return self._side

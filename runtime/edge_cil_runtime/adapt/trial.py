@@ -1,0 +1,90 @@
+"""Trying corrections on remembered frames. One is kept only if the unadapted network finds them more familiar.
+
+Nothing here asks that classes be balanced or even different, so a line that shows one class for hours is safe.
+"""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+
+import numpy as np
+
+from edge_cil_runtime.adapt.correction import Correction
+from edge_cil_runtime.adapt.memory import Memory
+from edge_cil_runtime.classify.classifier import Classifier
+
+JUDGES = 10
+GAIN_IF_UNUSUAL = 0.02  # in familiarity
+GAIN_OTHERWISE = 0.15  # frames that look like their class's photos may be just what they seem
+HOPELESS = 0.1  # frames less familiar than this even when corrected are unknown things, not drift
+COLLAPSE = 0.1  # the familiarity that adapted LayerNorm values may cost before they are dropped
+
+Embed = Callable[[np.ndarray, np.ndarray | None], np.ndarray]  # from pixels and LayerNorm values
+
+
+@dataclass(frozen=True)
+class Verdict:
+    correction: Correction | None
+    familiarity: np.ndarray  # [judges]
+    labels: np.ndarray
+
+    def beats(self, other: "Verdict", margin: float) -> bool:
+        gains = self.familiarity - other.familiarity
+        return bool(gains.mean() > max(margin, gains.std() / len(gains) ** 0.5))
+
+
+class Trial:
+    """Its steps are generators that pause after each pass, so that a live loop can fit them between frames."""
+
+    def __init__(self, memory: Memory, classifier: Classifier, embed: Embed) -> None:
+        self._classifier, self._embed = classifier, embed
+        self._judges = memory.spread(JUDGES)
+        self.look = memory.look()
+        self.general_look = classifier.looks.means.mean(0)
+        self.unusual = np.mean([classifier.looks.is_unusual(one.look, one.label) for one in memory.samples]) > 0.5
+
+    def search(self, current: Correction | None, adopt: Callable[[Verdict], None]) -> Generator[None, None, Verdict]:
+        """`adopt` gets each new best at once, so that recovery does not wait for the last candidate."""
+        for judge in self._judges:
+            if judge.plain is None:
+                judge.plain = self._judge(judge.pixels, None)
+                yield
+        plain = Verdict(None, *map(np.array, zip(*(judge.plain or (0, 0) for judge in self._judges), strict=True)))
+        margin, size = GAIN_IF_UNUSUAL if self.unusual else GAIN_OTHERWISE, len(self._judges[0].pixels)
+        best = plain
+        if current and (held := (yield from self.verdict(current))).beats(plain, 0):
+            best = held
+
+        def consider(look: np.ndarray, wanted: np.ndarray, colour: bool) -> Generator[None, None, Verdict]:
+            nonlocal best
+            found = yield from self.verdict(Correction(look, wanted, size, colour))
+            if found.familiarity.mean() >= HOPELESS and found.beats(plain, margin) and found.beats(best, 0):
+                adopt(best := found)
+            return found
+
+        # First as if the stream showed all classes; then towards the classes that it turned out to show.
+        general = yield from consider(self.look, self.general_look, colour=False)
+        if max(general.familiarity.mean(), best.familiarity.mean()) >= HOPELESS:
+            own_look = np.mean([judge.look for judge in self._judges], axis=0)
+            for colour in (False, True):
+                yield from consider(own_look, self.look_of(best), colour)
+        return best
+
+    def look_of(self, verdict: Verdict) -> np.ndarray:
+        """That of the training photos of the classes that a verdict found."""
+        return self._classifier.looks.means[verdict.labels].mean(0)
+
+    def norms_hold(self, norms: np.ndarray, stored: Verdict) -> Generator[None, None, bool]:
+        """Adapted LayerNorm values must neither estrange the frames nor run their classes together."""
+        adapted = yield from self.verdict(stored.correction, norms)
+        return not stored.beats(adapted, COLLAPSE) and 2 * len(set(adapted.labels)) >= len(set(stored.labels))
+
+    def verdict(self, correction: Correction | None, norms: np.ndarray | None = None) -> Generator[None, None, Verdict]:
+        judged = []
+        for judge in self._judges:
+            judged.append(self._judge(correction(judge.pixels) if correction else judge.pixels, norms))
+            yield
+        return Verdict(correction, *map(np.array, zip(*judged, strict=True)))
+
+    def _judge(self, pixels: np.ndarray, norms: np.ndarray | None) -> tuple[float, int]:
+        embedding = self._embed(pixels, norms)
+        return self._classifier.unknowns.familiarity(embedding), int(self._classifier.head.cosines(embedding).argmax())

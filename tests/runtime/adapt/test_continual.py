@@ -1,0 +1,178 @@
+import json
+import subprocess
+import sys
+from itertools import cycle, islice
+
+import numpy as np
+import pytest
+from PIL import Image, ImageFilter
+
+import edge_cil
+from edge_cil.corruptions import parse_corruption
+from edge_cil.demo.belt import write_photos
+from edge_cil_runtime.adapt import continual
+from edge_cil_runtime.adapt.correction import Correction
+from edge_cil_runtime.classify.looks import from_planes, look_of, to_planes
+from edge_cil_runtime.classify.preprocess import load_pixels
+from edge_cil_runtime.stream.sources import picture_source
+from tests.conftest import FIRST_TASK, SECOND_TASK
+
+darken = parse_corruption("dark:4")
+
+
+@pytest.fixture(scope="module")
+def loaded(real):
+    with edge_cil.load(real) as model:
+        yield model
+
+
+@pytest.fixture(scope="module")
+def belt(tmp_path_factory, loaded):
+    """New photos of the known parts, in turn, and their names."""
+    folder = tmp_path_factory.mktemp("belt")
+    write_photos(folder, FIRST_TASK + SECOND_TASK, 4, seed=5)
+    paths = sorted(folder.glob("*/*.jpg"), key=lambda path: path.name)
+    preprocessing = loaded.classifier.manifest.network.preprocessing
+    return [(load_pixels(path, preprocessing), path.parent.name) for path in paths]
+
+
+def clean(items, count):
+    return list(islice(cycle(items), count))
+
+
+def dark(items, count):
+    return [(darken(pixels, seed), name) for seed, (pixels, name) in enumerate(clean(items, count))]
+
+
+def stream_of(model, items, adapt="continual", **options):
+    return model.stream(picture_source("belt", [pixels for pixels, _ in items], 30), adapt=adapt, **options)
+
+
+def right(answers, items):
+    return np.mean([answer.label == name for answer, (_, name) in zip(answers, items, strict=True)])
+
+
+def test_planes_lose_nothing(belt):
+    pixels = belt[0][0]
+    assert np.array_equal(from_planes(*to_planes(pixels)), pixels)
+    assert np.array_equal(Correction(look_of(pixels), look_of(pixels), 224, colour=True)(pixels), pixels)
+
+
+@pytest.mark.parametrize(
+    "shift",
+    [
+        lambda pixels: pixels * 0.2,
+        lambda pixels: pixels * [1.2, 0.9, 0.5],
+        lambda pixels: (pixels - pixels.mean((0, 1))) * 0.2 + pixels.mean((0, 1)),
+        lambda pixels: np.random.default_rng(0).normal(pixels, 25),
+        lambda pixels: np.asarray(Image.fromarray(pixels).filter(ImageFilter.GaussianBlur(1.2))),
+    ],
+)
+def test_a_correction_measured_on_some_pictures_restores_another(belt, shift):
+    originals = [pixels for pixels, _ in belt[:11]]
+    shifted = [shift(pixels).round().clip(0, 255).astype(np.uint8) for pixels in originals]
+    looks = [np.mean([look_of(pixels) for pixels in group[1:]], axis=0) for group in (shifted, originals)]
+    restored = Correction(*looks, 224, colour=True)(shifted[0])
+    before, after = (np.square(pixels - originals[0].astype(float)).mean() for pixels in (shifted[0], restored))
+    assert after < 0.6 * before
+
+
+def test_a_clean_stream_gets_exactly_the_frozen_answers(loaded, belt):
+    items = clean(belt, 40)
+    answers = list(stream_of(loaded, items))
+    assert [one.top for one in answers] == [one.top for one in stream_of(loaded, items, "off")]
+    assert {one.adaptation for one in answers} == {"watching"}
+
+
+def test_it_recovers_in_the_dark_and_returns_with_the_light(loaded, belt):
+    items = dark(belt, 60) + clean(belt, 30)
+    answers = list(stream_of(loaded, items))
+    assert right(list(stream_of(loaded, items[40:60], "off")), items[40:60]) < 0.3
+    assert right(answers[40:60], items[40:60]) > 0.8
+    assert (answers[45].adaptation, answers[45].drift) == ("correcting", 1)
+    assert [one.top for one in answers[60:]] == [one.top for one in stream_of(loaded, items[60:], "off")]
+    assert (answers[-1].adaptation, answers[-1].drift) == ("watching", 0)
+    assert [one.top for one in stream_of(loaded, items[:45])] == [one.top for one in answers[:45]]
+
+
+def test_one_class_in_the_dark_does_not_absorb_the_others(loaded, belt):
+    items = dark([item for item in belt if item[1] == "gear"], 80) + dark(belt, 10)
+    answers = list(stream_of(loaded, items))
+    assert right(answers[40:80], items[40:80]) > 0.9
+    assert np.mean([a.top[0].label == name for a, (_, name) in zip(answers[80:], items[80:], strict=True)]) >= 0.8
+
+
+def test_unknown_things_are_not_learned(loaded, shared_data):
+    paths = sorted((shared_data / "trashnet" / "test").glob("*/*"))[::3]
+    answers = list(stream_of(loaded, [(path, None) for path in paths]))
+    assert {one.label for one in answers} == {None}
+    assert max(one.drift for one in answers) > 0.5
+
+
+def test_freeze_keeps_what_is_learned_and_reset_drops_it(loaded, belt):
+    items, answers = dark(belt, 80), []
+    for answer in stream_of(loaded, items):
+        answers.append(answer)
+        if answer.frame in (39, 59):
+            loaded.freeze() if answer.frame == 39 else loaded.reset()
+        if answer.frame == 61:
+            loaded.freeze()
+    assert {one.adaptation for one in answers[40:60]} == {"frozen"}
+    assert right(answers[40:60], items[40:60]) > 0.8
+    assert right(answers[70:], items[70:]) < 0.3
+
+
+def test_a_live_stream_recovers_between_frames(loaded, belt):
+    items = dark(belt, 20) * 100
+    stream = stream_of(loaded, items, realtime=True)
+    for answer in stream:
+        if answer.adaptation == "correcting" and answer.label == items[answer.frame][1]:
+            stream.stop()
+    assert answer.adaptation == "correcting"
+
+
+@pytest.fixture
+def stepping(monkeypatch):
+    """Five classes count as varied, and no stream as recovered."""
+    monkeypatch.setattr(continual, "VARIED", 3)
+    monkeypatch.setattr(continual, "RECOVERED", 2)
+
+
+def test_a_varied_stream_steps_layer_norm_and_a_single_class_never_does(loaded, belt, stepping):
+    pytest.importorskip("torch")
+    items = dark(belt, 60)
+    shots = [shot for shot, _ in stream_of(loaded, items + clean(belt, 1)).results()]
+    assert 0 < np.abs(shots[59].view.norms - loaded.classifier.norms).max() < 0.1
+    assert shots[60].view.norms is None
+    one_class = dark([item for item in belt if item[1] == "gear"], 50)
+    assert all(shot.view.norms is None for shot, _ in stream_of(loaded, one_class).results())
+
+
+def test_values_that_fail_the_check_are_rolled_back(loaded, belt, stepping, monkeypatch, caplog):
+    sidepath = pytest.importorskip("edge_cil_runtime.adapt.sidepath")
+    monkeypatch.setattr(sidepath, "CONTINUAL_LR", 50)
+    items = dark(belt, 80)
+    answers = list(stream_of(loaded, items))
+    assert "failed their check" in caplog.text
+    assert right(answers[65:], items[65:]) > 0.8
+
+
+def test_when_the_side_path_dies_the_stream_goes_on_unadapted(loaded, belt, stepping, monkeypatch, caplog):
+    sidepath = pytest.importorskip("edge_cil_runtime.adapt.sidepath")
+    monkeypatch.setattr(sidepath, "ViT", None)
+    items = dark(belt, 45)
+    answers = list(stream_of(loaded, items))
+    assert answers[-1].adaptation == "failed"
+    assert [one.top for one in answers[-5:]] == [one.top for one in stream_of(loaded, items[-5:], "off")]
+    assert caplog.text.count("goes on unadapted") == 1
+
+
+@pytest.mark.parametrize(("mode", "state"), [("continual", "correcting"), ("plastic", "off")])
+def test_without_torch_it_runs_and_says_so(real, belt, tmp_path, mode, state):
+    for index, (pixels, _) in enumerate(dark(belt, 30)):
+        Image.fromarray(pixels).save(tmp_path / f"{index:02}.png")
+    program = "import sys; sys.modules['torch'] = None; from edge_cil.cli import main; main()"
+    arguments = ["run", real, "--source", tmp_path, "--adapt", mode, "--jsonl", "-"]
+    result = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True, check=True)
+    assert "not adapting" in result.stderr
+    assert json.loads(result.stdout.splitlines()[-1])["adaptation"] == state

@@ -1,0 +1,107 @@
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import edge_cil
+from edge_cil_runtime.classify import classifier as scoring
+from edge_cil_runtime.classify.budget import WINDOW, PassCost
+from edge_cil_runtime.classify.fitting import FOLDS, fit_head
+from edge_cil_runtime.classify.heads import softmax
+from tests.conftest import cli, json_lines
+
+
+def clusters(random, centres, count, spread=1.0):
+    return [random.normal(centre, spread, (count, len(centre))).astype(np.float32) for centre in centres]
+
+
+@pytest.mark.parametrize("whiten", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_fold_head_is_the_head_fitted_without_that_fold(seed, whiten):
+    random = np.random.default_rng(seed)
+    classes = [own[: random.integers(1, 9)] for own in clusters(random, random.normal(0, 2, (6, 12)), 9)]
+    fit = fit_head(classes, whiten)
+    for fold in range(FOLDS):
+        kept = [fit.embeddings[(fit.labels == label) & (fit.folds != fold)] for label in range(6)]
+        rows = np.flatnonzero(fit.folds == fold)
+        assert np.allclose(fit.held_out(rows), fit_head(kept, whiten).head.cosines(fit.embeddings[rows]), atol=1e-3)
+
+
+def test_a_class_midway_between_two_others_is_recognised():
+    random = np.random.default_rng(0)
+    base, step = random.normal(0, 3, (2, 64))
+    centres = [base - 0.2 * step, base, base + 0.2 * step]
+    head = fit_head(clusters(random, centres, 30, 0.3), whiten=True).head
+    for label, new in enumerate(clusters(random, centres, 100, 0.3)):
+        assert (head.cosines(new).argmax(1) == label).mean() > 0.95
+
+
+def test_confidence_matches_accuracy_on_new_points():
+    random = np.random.default_rng(0)
+    centres = random.normal(0, 0.5, (10, 32))
+    head = fit_head(clusters(random, centres, 60), whiten=True).head
+    probabilities = softmax(head.logits(np.concatenate(clusters(random, centres, 300))))
+    accuracy = (probabilities.argmax(1) == np.repeat(range(10), 300)).mean()
+    assert 0.6 < accuracy < 0.9
+    assert abs(probabilities.max(1).mean() - accuracy) < 0.04
+
+
+@pytest.fixture(scope="module")
+def doubtful(exported):
+    """The two-task classifier with its scales turned down, so that it is rarely sure."""
+    with edge_cil.load(exported) as model:
+        classifier = model.classifier
+    classifier.head = replace(classifier.head, scale=3.0)
+    return classifier
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_stopping_early_gives_the_answer_of_visiting_every_task(doubtful, seed, monkeypatch):
+    monkeypatch.setattr(scoring, "SURE", 2)
+    random = np.random.default_rng(seed)
+    first = random.dirichlet(np.ones(5)).astype(np.float32) @ doubtful.unknowns.directions
+    adapted = {id(one.adapter): random.normal(size=first.shape).astype(np.float32) for one in doubtful.specialists}
+    logits = doubtful.head.logits(first)
+    expected = softmax(logits)
+    for one in doubtful.specialists:
+        own = one.head.logits(adapted[id(one.adapter)])
+        blend = scoring.ADAPTER_SHARE * own + (1 - scoring.ADAPTER_SHARE) * logits[one.members]
+        expected[one.members] = expected[one.members].sum() * softmax(blend)
+    answer = doubtful.answer(first, 99, lambda adapters: [adapted[id(adapter)] for adapter in adapters])
+    assert answer.probabilities.argmax() == expected.argmax()
+    assert answer.probabilities.sum() == pytest.approx(1)
+    assert answer.passes > 1
+
+    out_of_time = doubtful.answer(first, 99, lambda adapters: [])
+    assert out_of_time.passes == 1
+    assert np.allclose(out_of_time.probabilities, softmax(logits))
+
+
+def test_the_cost_of_a_pass_follows_the_machine():
+    cost = PassCost()
+    for seconds, fitting in ((10, 3), (50, 0), (10, 3)):
+        for _ in range(WINDOW):
+            cost.record(seconds)
+        assert cost.affordable(5, time.perf_counter() + 40) == fitting
+    assert cost.affordable(5, None) == 5
+
+
+def test_a_budget_that_one_pass_cannot_meet_is_said_and_its_misses_counted(exported, photos):
+    result = cli("run", exported, "--source", photos / "test", "--budget-ms", "0.01", "--jsonl", "-")
+    answers = json_lines(result.stdout)
+    assert {(answer["passes"], answer["missed"]) for answer in answers} == {(1, True)}
+    assert "what would meet it: a budget of" in result.stderr.splitlines()[0]
+    assert f"{len(answers)} missed the budget" in result.stderr
+
+
+def test_every_interface_gives_one_answer(exported, photos):
+    folder = photos / "test" / "fuse"
+    records = json_lines(cli("predict", exported, folder, "--json", "--top-k", "99").stdout)
+    assert {"source", "label", "confidence", "top", "passes", "latency_ms", "revision"} <= records[0].keys()
+    assert "frame" not in records[0]
+    with edge_cil.load(exported, top_k=99) as model:
+        for record, streamed in zip(records, model.stream(folder), strict=True):
+            for answer in (streamed, model.predict(record["source"])):
+                assert [one.label for one in answer.top] == [one["label"] for one in record["top"]]
+                assert (len(answer.top), answer.confidence) == (5, pytest.approx(record["confidence"], abs=1e-4))
