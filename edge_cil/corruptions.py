@@ -17,6 +17,7 @@ COMMON = (
     *("gaussian_noise", "shot_noise", "impulse_noise", "defocus_blur", "glass_blur", "motion_blur", "zoom_blur"),
     *("snow", "frost", "fog", "brightness", "contrast", "elastic_transform", "pixelate", "jpeg_compression"),
 )
+SEEDED = ("impulse_noise", "glass_blur")  # these have generators of their own
 NAMES = (*COMMON, "dark", "colour_cast")
 SYNONYMS = {"noise": "gaussian_noise", "blur": "defocus_blur", "low_contrast": "contrast", "color_cast": "colour_cast"}
 DEFAULT_SEVERITY = 3
@@ -46,7 +47,7 @@ def parse_corruption(text: str) -> Corruption:
         if library:
             with _global_generator:  # the library draws from numpy's
                 np.random.seed(seed % 2**32)
-                return library.corrupt(pixels, severity, name)
+                return library.corrupt(pixels, severity, name, **({"seed": seed} if name in SEEDED else {}))
         if name == "dark":
             changed = np.random.default_rng(seed).normal(pixels * DARK_GAINS[severity - 1], READ_NOISE)
         else:

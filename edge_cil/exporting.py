@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import chain, islice, zip_longest
 from typing import TYPE_CHECKING
 
+from edge_cil.api import PathLike
 from edge_cil.data.dataset import Dataset, read_dataset
 from edge_cil_export.settings import SAMPLES, ExportSettings
 from edge_cil_runtime.backends import is_installed, open_proven
@@ -23,8 +24,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("edge_cil")
 
-PathLike = str | os.PathLike[str]
-
 
 def export(folder: PathLike, data: PathLike | None, out: PathLike | None, settings: ExportSettings) -> list[Export]:
     store = Store(folder)
@@ -39,9 +38,10 @@ def export(folder: PathLike, data: PathLike | None, out: PathLike | None, settin
     if not destination.exists():
         destination.check_vacant()
     samples = _samples([read_dataset(data, "train")] if data else _training_sets(manifest), manifest)
-    portable = None
+    existing = {}
     with suppress(EdgeCilError):  # exporting is how a damaged record is mended
-        portable = read_exports(store, manifest.network).get("tensorrt")
+        existing = read_exports(store, manifest.network)
+    portable = existing.get("tensorrt")
     layernorm = settings.layernorm or (portable.layernorm if portable else "refit")
     if portable and destination is store and _needs_only_its_engine(portable, settings, bool(samples)):
         graph = Graph(manifest.network, portable, store.exports, store.cache).with_layernorm(layernorm)
@@ -51,6 +51,12 @@ def export(folder: PathLike, data: PathLike | None, out: PathLike | None, settin
         return [graph.export]
     exporter, exports, failures = _exporter(store, samples), [], []
     for target in _targets(settings):
+        earlier = existing.get(target)
+        if earlier and earlier.precision == "int8" and settings.precision == "auto" and not samples:
+            log.warning("keeping %s: with no images to check on, a new export would be in float", earlier.label)
+            publish_export(destination, earlier, store.exports)
+            exports.append(earlier)
+            continue
         try:
             exports.append(exporter.export(target, settings.precision, layernorm, destination))
         except EdgeCilError as error:

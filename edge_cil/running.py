@@ -116,7 +116,8 @@ def _attach_sinks(stream: Stream, outputs: OutputSettings) -> None:
         mqtt = require("edge_cil_runtime.serve.mqtt", "serve").Mqtt(outputs.mqtt, stream, outputs.mqtt_ca)
         stream.sinks.append(mqtt)
         log.info("publishing under %s", mqtt.topic)
-    lines = JsonLines(outputs.jsonl) if outputs.jsonl else Labels(photos=stream.source.kind == "folder")
+    kind = stream.source.kind  # a camera's records cannot be made again, so a restart adds to them
+    lines = JsonLines(outputs.jsonl, append=kind == "camera") if outputs.jsonl else Labels(photos=kind == "folder")
     stream.sinks.append(Background(lines, stream.live, backlog=2000, pictures=False))
 
 

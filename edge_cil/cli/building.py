@@ -40,6 +40,12 @@ def export(model: str, data: str | None, out: str | None, options: dict[str, Any
 
     For tensorrt, a workstation writes the graph, and the same command on the device builds the engine from it.
     """
+    from edge_cil_runtime.backends import named_exports
+    from edge_cil_runtime.model.store import Store
+
     for exported in edge_cil.export(model, data, out, **options):
         timing = f", {exported.pass_ms:.1f} ms a pass" if exported.pass_ms else ""
         click.echo(f"{out or model}: {exported.label}{timing}")
+    store = Store(out or model)
+    if len(runnable := named_exports(store, store.manifest().network, "auto")) > 1:
+        click.echo(f"The default here is {runnable[0].label}.")

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import closing
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -111,10 +112,15 @@ class Exporter:
         )
 
     def _feeds(self) -> list[Feed]:
-        """Every other picture passes through its class's adapter, so that the ranges suit both kinds of pass."""
+        """Every other picture passes through its class's adapter, so that the ranges suit both kinds of pass.
+
+        The probes are among them, which widens the ranges beyond the look of the training photos.
+        """
         feeds = []
-        for index, (name, pixels) in enumerate(self.samples[::2]):
-            own = self.classifier.adapters.get(self._adapter_of.get(name_key(name)) or "")
+        digests = [self._adapter_of.get(name_key(name)) for name, _ in self.samples[::2]]
+        pictures = [*(pixels for _, pixels in self.samples[::2]), *probe_pictures(self.network.preprocessing.size)]
+        for index, (digest, pixels) in enumerate(zip_longest(digests, pictures)):
+            own = self.classifier.adapters.get(digest or "")
             adapter = self.classifier.first_adapter if own is None or index % 2 else own
             adapter = self._torch.no_adapter if adapter is None else adapter
             feeds.append({"pixels": pixels[None], "norms": self.classifier.norms, "adapter": adapter[None]})

@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 
 from edge_cil_export.graph import trace_graph, trace_refittable
+from edge_cil_runtime.errors import require
 from edge_cil_runtime.model.exports import Precision
 from edge_cil_runtime.model.manifest import Network
 from edge_cil_runtime.network.vit import ViT
@@ -78,7 +79,7 @@ def _for_onnxruntime(vit: ViT, norms: np.ndarray, precision: Precision, _: Seque
 
 
 def _for_openvino(vit: ViT, norms: np.ndarray, precision: Precision, feeds: Sequence[Feed]) -> Files:
-    import openvino
+    openvino = require("openvino", "train")
 
     graph, network = trace_graph(vit, norms), vit.network
     model = openvino.Core().read_model(graph.SerializeToString(), b"")
@@ -86,14 +87,18 @@ def _for_openvino(vit: ViT, norms: np.ndarray, precision: Precision, feeds: Sequ
     model.reshape({"pixels": [1, size, size, 3], "adapter": [1, *network.adapter_shape]})
     if precision == "int8":
         with _quietly():
-            import nncf
-
+            nncf = require("nncf", "train")
             model = nncf.quantize(
                 model,
                 nncf.Dataset(feeds),
                 subset_size=len(feeds),
                 model_type=nncf.ModelType.TRANSFORMER,
                 ignored_scope=nncf.IgnoredScope(names=_float_products(graph, network)),
+                # Wider ranges than NNCF's own, which clip on classes and lighting that come after calibration.
+                advanced_parameters=nncf.AdvancedQuantizationParameters(
+                    activations_range_estimator_params=nncf.RangeEstimatorParametersSet.MINMAX,
+                    smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=0.7),
+                ),
             )
     with tempfile.TemporaryDirectory() as folder:
         openvino.save_model(model, Path(folder, "graph.xml"), compress_to_fp16=precision == "fp16")

@@ -94,7 +94,7 @@ class Model:
         self.refresh()
         source = source if isinstance(source, Source) else open_source(source, settings.fps)
         mode = settings.adapt or ("off" if source.kind == "folder" else "continual")
-        live = source.kind == "camera" or settings.realtime
+        live = source.is_live(settings.realtime)
         self._stream = Stream(self, source, settings, create_adaptation(mode, self, live, plastic), roi)
         return self._stream
 
@@ -161,12 +161,11 @@ class Model:
     def _start_engine(self, classifier: Classifier, parallel: bool) -> Engine:
         network = classifier.manifest.network
         engine = Engine(open_backend(self.store, network, classifier.norms, self.settings.backend, parallel))
-        if self.budget is not None:
-            pixels = probe_pictures(network.preprocessing.size)[0]
-            for _ in range(TIMED_PASSES):
-                engine.embed(pixels, classifier.norms, [classifier.first_adapter])
-            if engine.cost.typical > self.budget:
-                log.warning("%s", _over_budget(engine, self.budget))
+        pixels = probe_pictures(network.preprocessing.size)[0]
+        for _ in range(TIMED_PASSES if self.budget else 1):
+            engine.embed(pixels, classifier.norms, [classifier.first_adapter])
+        if self.budget and engine.cost.typical > self.budget:
+            log.warning("%s", _over_budget(engine, self.budget))
         return engine
 
 

@@ -30,6 +30,7 @@ DRIFTING, OVER = 5 / WINDOW, 1 / WINDOW
 UNFAMILIAR = 0.65
 SLIPPED = 0.2  # the loss of familiarity at which a correction no longer fits
 FIRST_WAIT, LONGEST_WAIT = 24, 512  # frames between trials; it doubles each time
+LEAST_SPARE = 0.1  # of a pass for each frame, so that even the tightest budget does not starve a trial
 
 BATCH = 16
 VARIED = 10  # classes: with fewer, a step would pull one class apart or reinforce its errors
@@ -73,7 +74,7 @@ class Continual(Adaptation):
         """Spare time goes to the trial's passes, saved up where one frame leaves too little, and then to the step."""
         started, cost = perf_counter(), self._model.warm_up().cost.typical
         if self._trial and not self._frozen:
-            self._spare += max(0, seconds)
+            self._spare += max(LEAST_SPARE * cost, seconds)
             while self._trial and not self._failed and self._spare - (perf_counter() - started) > cost:
                 self._guarded(self._advance_trial)
             self._spare = min(cost, self._spare - (perf_counter() - started))
@@ -87,7 +88,6 @@ class Continual(Adaptation):
 
     def _forget(self) -> None:
         self._epoch += 1
-        self._worker.abandon()
         self._memory = Memory()
         self._flags: deque[bool] = deque([False] * WINDOW, maxlen=WINDOW)
         self._strays: list[Sample] = []
@@ -95,12 +95,18 @@ class Continual(Adaptation):
         self._trial: Iterator[None] | None = None
         self._tried: tuple[np.ndarray, float] | None = None  # the last trial's look, and the familiarity it reached
         self._next_trial, self._wait = 0, FIRST_WAIT
+        self.drift = 0.0
+        self._drop_steps()
+
+    def _drop_steps(self) -> None:
+        self._worker.abandon()
         self._learner: Learner | None = None
         self._norms: np.ndarray | None = None
         self._steps = self._next_step = 0
-        self.drift = 0.0
 
     def _view(self, shot: Shot) -> View:
+        if self._model.classifier is not self._classifier:
+            self._take_up_revision()
         pixels, episode = shot.pixels, self._episode
         assert pixels is not None
         self._number += 1
@@ -117,8 +123,6 @@ class Continual(Adaptation):
     def _learn(self, shot: Shot) -> None:
         view, answer = shot.view, shot.answer
         assert answer is not None and shot.pixels is not None
-        if self._model.classifier is not self._classifier:
-            self._take_up_revision()
         if not isinstance(view, _Measured) or view.look is None or view.epoch != self._epoch:
             return
         if answer.revision != self._classifier.manifest.revision:
@@ -136,7 +140,8 @@ class Continual(Adaptation):
         if self._episode and self.drift <= OVER:
             return self._forget()
         if not self._episode and self.drift == 0 and not self._trial:
-            self._memory = Memory()
+            self._memory, self._wait = Memory(), FIRST_WAIT
+            self._next_trial = min(self._next_trial, self._number + FIRST_WAIT)
         enough = self.drift >= DRIFTING and len(self._memory.samples) >= DRIFTING * WINDOW
         if enough and not self._trial and self._number >= self._next_trial:
             self._trial = self._try()
@@ -159,6 +164,8 @@ class Continual(Adaptation):
         self._strays = [*self._strays, sample] if moved else []
         if len(self._strays) >= DRIFTING * WINDOW:
             self._memory, self._tried, self._next_trial, self._wait = Memory(), None, 0, FIRST_WAIT
+            if self._norms is not None:  # the trial will check them; after a roll-back there are none
+                self._steps = 0
             while self._strays:
                 self._memory.add(self._strays.pop(0))
 
@@ -182,16 +189,16 @@ class Continual(Adaptation):
 
         best = yield from trial.search(self._episode.correction if self._episode else None, adopt)
         if self._norms is not None and not (yield from trial.norms_hold(self._norms, best)):
-            self._worker.abandon()
-            self._norms, self._steps = None, MAX_STEPS
+            self._drop_steps()
+            self._steps = MAX_STEPS  # no more for this drift
             message = "the adapted LayerNorm values failed their check; back to the stored ones"
             self.notices.append({"event": "adaptation_rolled_back", "message": message})
         # With no correction to gain from, a drift is still one that LayerNorm may answer.
         if best.correction or (trial.unusual and best.familiarity.mean() >= LEARNABLE):
             adopt(best)
         else:
-            self._worker.abandon()
-            self._episode = self._learner = self._norms = None
+            self._episode = None
+            self._drop_steps()
         self._tried = trial.look, float(best.familiarity.mean())
         self._next_trial, self._wait = self._number + self._wait, min(2 * self._wait, LONGEST_WAIT)
 
@@ -222,5 +229,5 @@ class Continual(Adaptation):
     def _side_path(self) -> "SidePath":
         if self._side is None:
             sidepath = importlib.import_module("edge_cil_runtime.adapt.sidepath")
-            self._side = sidepath.SidePath(self._model.store, self._classifier)
+            self._side = sidepath.SidePath(self._model.store, self._classifier, self._worker.closed)
         return self._side

@@ -1,7 +1,4 @@
-"""One linear filter that gives a stream the look of the training photos again.
-
-Matching each band's amplitude brightens what is dark, stretches what is flat, smooths noise and sharpens blur.
-"""
+"""One linear filter that gives a stream the look of the training photos again."""
 
 import numpy as np
 
@@ -12,16 +9,30 @@ SUPPRESSION = 1.4  # a band that has gained power is mostly noise, so it is cut 
 MAX_BOOST = 8.0  # of a band, over the overall gain
 COARSE = slice(1, 4)  # the bands that neither noise nor blur reaches; they give the overall gain
 BAND_CENTRES = (np.r_[0, BAND_EDGES] + np.r_[BAND_EDGES, 0.6]) / 2
+MARKED_GAIN, MARKED_NOISE = 1.6, 2.5  # factors by which two things in the same light rarely differ
 
 
 class Correction:
-    def __init__(self, look: np.ndarray, wanted: np.ndarray, size: int, colour: bool) -> None:
-        """Without `colour`, the balance of red, green and blue is left as it is."""
+    def __init__(self, look: np.ndarray, wanted: np.ndarray, size: int, free: bool, colour: bool = False) -> None:
+        """A free filter matches every band, and so also sharpens blur; with `colour`, it removes a cast too.
+
+        Otherwise it does only what light and a sensor can: brightness, contrast, and less white noise.
+        """
         change = wanted - look
-        self._gains = np.exp(change[:3]) if colour else np.exp(wanted[:3]).sum() / np.exp(look[:3]).sum()
-        bands = change[3:].reshape(2, BANDS)
-        overall = bands[0, COARSE].mean()
-        shaped = overall + np.minimum(np.minimum(bands - overall, SUPPRESSION * (bands - overall)), np.log(MAX_BOOST))
+        brightness = np.exp(wanted[:3]).sum() / np.exp(look[:3]).sum()
+        self._gains = np.exp(change[:3]) if colour else brightness
+        amplitudes, bands = look[3:].reshape(2, BANDS), change[3:].reshape(2, BANDS)
+        contrast = bands[0, COARSE].mean()
+        shape = bands - contrast
+        # What the finest band has gained is noise, and every band has gained as much.
+        noise = np.exp(2 * amplitudes[:, -1:]) * -np.expm1(2 * np.minimum(shape[:, -1:], 0))
+        self.marked = max(abs(np.log(brightness)), abs(contrast)) > np.log(MARKED_GAIN) or (
+            -shape[0, -1] > np.log(MARKED_NOISE)
+        )
+        if not free:
+            without_noise = np.log(np.maximum(1 - noise / np.exp(2 * amplitudes), 1e-6)) / 2
+            shape = np.minimum(np.maximum(shape, without_noise), 0)
+        shaped = contrast + np.minimum(np.minimum(shape, SUPPRESSION * shape), np.log(MAX_BOOST))
         luma, chroma = (np.interp(frequencies(size + 2 * MARGIN), BAND_CENTRES, row) for row in shaped)
         self._response = np.exp(np.stack([luma, chroma, chroma])).astype(np.float32)
 

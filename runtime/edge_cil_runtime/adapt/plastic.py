@@ -25,18 +25,41 @@ class _Plastic(Adaptation):
     def __init__(self, model: "Model", settings: PlasticSettings, background: bool) -> None:
         super().__init__(background)
         self._model, self._settings = model, settings
+        self._recent: deque[np.ndarray] = deque(maxlen=settings.batch)
+        self._revision = model.classifier.manifest.revision
+        self._load()
+
+    def _load(self) -> None:
+        self._side = SidePath(self._model.store, self._model.classifier, self._worker.closed)
+        self._student = Student(self._side, self._settings)
         self._forget()
 
     def _activity(self) -> str:
         return "adapting"
 
     def _forget(self) -> None:
-        self._student = Student(SidePath(self._model.store, self._model.classifier), self._settings)
+        self._worker.abandon()
+        self._recent.clear()
         self._norms: np.ndarray | None = None
+        self._afresh = True  # left to the next step, because one may be under way
+
+    def _step(self, pictures: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
+        classifier = self._model.classifier
+        if len(classifier.names) < 2:
+            return None, None
+        if self._afresh:
+            self._afresh = False
+            self._student.start_afresh()
+        return self._student.adapt(pictures, classifier)
 
     def _view(self, shot: Shot) -> View:
         assert shot.pixels is not None
-        return View(shot.pixels, self._norms)
+        manifest = self._model.classifier.manifest
+        if manifest.revision != self._revision:
+            self._revision = manifest.revision
+            if manifest.embedding_key != self._side.embedding_key:
+                self._guarded(self._load)
+        return View(shot.pixels, None if self._failed else self._norms)
 
 
 class InlinePlastic(_Plastic):
@@ -58,7 +81,7 @@ class InlinePlastic(_Plastic):
         pictures = np.stack([shot.pixels for shot in shots if shot.pixels is not None])
         for shot, pixels in zip(shots, pictures, strict=True):
             shot.view = View(pixels)  # what is left if the step fails
-        self._norms, embeddings = self._student.adapt(pictures, self._model.classifier)
+        self._norms, embeddings = self._step(pictures)
         # The student's forward and backward passes and the teacher's, for each view.
         each_step = settings.views * (2 + bool(settings.kl_weight)) * (1 + settings.sar)
         passes = settings.steps * each_step or settings.views - 1
@@ -74,7 +97,6 @@ class DelayedPlastic(_Plastic):
     def __init__(self, model: "Model", settings: PlasticSettings, background: bool) -> None:
         if settings.parameters != "norms" or not settings.steps:
             raise EdgeCilError("with a camera or a budget, PLASTIC needs at least one step, on LayerNorm alone")
-        self._recent: deque[np.ndarray] = deque(maxlen=settings.batch)
         super().__init__(model, settings, background)
 
     def _learn(self, shot: Shot) -> None:
@@ -83,7 +105,7 @@ class DelayedPlastic(_Plastic):
         if len(self._recent) == self._settings.batch and not self._worker.busy:
             pictures = np.stack(self._recent)
             self._recent.clear()
-            self._worker.start(partial(self._student.adapt, pictures, self._model.classifier), self._take_up)
+            self._worker.start(partial(self._step, pictures), self._take_up)
 
-    def _take_up(self, published: tuple[np.ndarray, np.ndarray | None]) -> None:
+    def _take_up(self, published: tuple[np.ndarray | None, np.ndarray | None]) -> None:
         self._norms, _ = published

@@ -1,7 +1,9 @@
 """The autograd copy of the network that adaptation steps run on, beside the engine."""
 
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
+from threading import Event
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -28,7 +30,8 @@ MAX_GRADIENT = 5.0
 class SidePath:
     """Always fp32. Its values reach the engine only through `publish`."""
 
-    def __init__(self, store: Store, classifier: Classifier) -> None:
+    def __init__(self, store: Store, classifier: Classifier, closed: Event | None = None) -> None:
+        self.embedding_key, self._closed = classifier.manifest.embedding_key, closed or Event()
         self.vit = ViT.load(store, classifier.manifest.network)
         self.device = self.vit.mean.device
         self.stored = self.tensor(classifier.norms)
@@ -58,6 +61,8 @@ class SidePath:
 
     def embed(self, pixels: Tensor, norms: Tensor) -> Tensor:
         """Only one micro-batch's activations are held; the others are computed again in the backward pass."""
+        if self._closed.is_set():
+            raise CancelledError
         *earlier, last = pixels.split(self.micro_batch)
         parts = [checkpoint(self.vit, part, norms, self.adapter, use_reentrant=False) for part in earlier]
         return torch.cat([*parts, self.vit(last, norms, self.adapter)])

@@ -39,6 +39,12 @@ class Student:
         self._batches = 0
         self.reset()
 
+    def start_afresh(self) -> None:
+        """The teacher too."""
+        self.reset()
+        for follower, stored in zip(self._followers, self._stored, strict=True):
+            follower.copy_(stored)
+
     def reset(self) -> None:
         """The student and its optimiser, but not the teacher."""
         with torch.no_grad():

@@ -11,8 +11,10 @@ import numpy as np
 from edge_cil_runtime.adapt.correction import Correction
 from edge_cil_runtime.adapt.memory import Memory
 from edge_cil_runtime.classify.classifier import Classifier
+from edge_cil_runtime.classify.unknowns import THRESHOLD
 
 JUDGES = 10
+SEVERAL = 3  # classes
 GAIN_IF_UNUSUAL = 0.02  # in familiarity
 GAIN_OTHERWISE = 0.15  # frames that look like their class's photos may be just what they seem
 HOPELESS = 0.1  # frames less familiar than this even when corrected are unknown things, not drift
@@ -50,24 +52,38 @@ class Trial:
                 yield
         plain = Verdict(None, *map(np.array, zip(*(judge.plain or (0, 0) for judge in self._judges), strict=True)))
         margin, size = GAIN_IF_UNUSUAL if self.unusual else GAIN_OTHERWISE, len(self._judges[0].pixels)
-        best = plain
+        best, promise = plain, plain.familiarity.mean()
         if current and (held := (yield from self.verdict(current))).beats(plain, 0):
-            best = held
+            best, promise = held, held.familiarity.mean()
 
-        def consider(look: np.ndarray, wanted: np.ndarray, colour: bool) -> Generator[None, None, Verdict]:
-            nonlocal best
-            found = yield from self.verdict(Correction(look, wanted, size, colour))
-            if found.familiarity.mean() >= HOPELESS and found.beats(plain, margin) and found.beats(best, 0):
+        def consider(to_classes: bool, free: bool, colour: bool = False) -> Generator[None, None, None]:
+            nonlocal best, promise
+            own_look = np.mean([judge.look for judge in self._judges], axis=0)
+            look, wanted = (own_look, self.look_of(best)) if to_classes else (self.look, self.general_look)
+            correction = Correction(look, wanted, size, free, colour)
+            found = yield from self.verdict(correction)
+            promise = max(promise, found.familiarity.mean())
+            # A filter fitted to one thing could repaint it as a known class, which no filter does for several at once.
+            credible = self._shows_several(found) or (not free and correction.marked)
+            if (
+                credible
+                and found.familiarity.mean() >= HOPELESS
+                and found.beats(plain, margin)
+                and found.beats(best, 0)
+            ):
                 adopt(best := found)
-            return found
 
         # First as if the stream showed all classes; then towards the classes that it turned out to show.
-        general = yield from consider(self.look, self.general_look, colour=False)
-        if max(general.familiarity.mean(), best.familiarity.mean()) >= HOPELESS:
-            own_look = np.mean([judge.look for judge in self._judges], axis=0)
-            for colour in (False, True):
-                yield from consider(own_look, self.look_of(best), colour)
+        yield from consider(to_classes=False, free=False)
+        if promise >= HOPELESS:
+            yield from consider(to_classes=False, free=True)
+            yield from consider(to_classes=True, free=self._shows_several(best))
+            yield from consider(to_classes=True, free=True, colour=True)
         return best
+
+    def _shows_several(self, verdict: Verdict) -> bool:
+        known = set(verdict.labels[verdict.familiarity >= THRESHOLD])
+        return len(known) >= min(SEVERAL, max(2, len(self._classifier.names)))
 
     def look_of(self, verdict: Verdict) -> np.ndarray:
         """That of the training photos of the classes that a verdict found."""

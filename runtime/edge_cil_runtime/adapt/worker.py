@@ -15,6 +15,7 @@ class Worker:
 
     def __init__(self, background: bool) -> None:
         self._pool = ThreadPoolExecutor(1, "side-path", _step_aside) if background else None
+        self.closed = threading.Event()  # tells a long job to give up, so that the process can end
         self._job: tuple[Future[Any], Callable[[Any], None] | None] | None = None
 
     @property
@@ -43,6 +44,7 @@ class Worker:
             wait([self._job[0]], seconds)
 
     def close(self) -> None:
+        self.closed.set()
         if self._pool:
             self._pool.shutdown(wait=False, cancel_futures=True)
 

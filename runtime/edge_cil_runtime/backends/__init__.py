@@ -39,7 +39,12 @@ def is_installed(target: str) -> bool:
 def open_graph(graph: Graph, parallel: bool = False) -> Backend:
     """`parallel` asks for the most frames a second, instead of the soonest answer."""
     target = graph.export.target
-    return require(f"{__name__}.{target}", "all").open_graph(graph, parallel)
+    try:
+        return require(f"{__name__}.{target}", "all").open_graph(graph, parallel)
+    except EdgeCilError:
+        raise
+    except Exception as error:  # each library has errors of its own, with no common base
+        raise EngineFailed(f"{target} cannot load its graph: {' '.join(str(error).split())}") from error
 
 
 def open_proven(graph: Graph, norms: np.ndarray, parallel: bool = False) -> Backend:

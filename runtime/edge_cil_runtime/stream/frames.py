@@ -33,6 +33,9 @@ class Source:
     read: Callable[[Event], Iterator[Frame | Notice]]  # until it ends, or the event is set
     length: int | None = None
 
+    def is_live(self, realtime: bool) -> bool:
+        return realtime or self.kind == "camera"
+
 
 @dataclass
 class Shot:

@@ -32,7 +32,6 @@ log = logging.getLogger("edge_cil")
 
 AHEAD = 8  # frames of a file in flight; the same on every machine, so that adaptation repeats
 WATCH_INTERVAL = 0.2  # seconds between looks for a new revision
-SPARE_PASSES = 2  # without a budget, a frame and the rest after it take this many passes while a step is under way
 
 Roi = tuple[float, float, float, float]
 
@@ -47,7 +46,7 @@ class Stream:
         self.sinks: list[Sink] = []
         self.region: Region | None = None  # may be set while it runs
         self.counts: Counter[str] = Counter()  # answered, reused, missed, dropped
-        self.live = source.kind == "camera" or settings.realtime
+        self.live = source.is_live(settings.realtime)
         self._roi = roi
         self._stop = Event()
         self._notices: list[Notice] = []
@@ -99,8 +98,8 @@ class Stream:
                 answered = perf_counter()
                 yield shot, prediction
                 if self.live:
-                    allowed = self.model.budget or SPARE_PASSES * engine.cost.typical
-                    self.adaptation.rest(allowed - shot.seconds - (perf_counter() - answered))
+                    spare = self.model.budget - shot.seconds if self.model.budget else engine.cost.typical
+                    self.adaptation.rest(spare - (perf_counter() - answered))
             self._pass_on_notices()
         if self._unreadable:
             raise EdgeCilError("\n".join(self._unreadable))

@@ -9,6 +9,7 @@ CELL = 8  # a 16 px patch always covers one whole cell, wherever it lies
 QUIET, NOISY = 10, 24  # the least and the most grey levels by which a cell may differ and still be the same
 NOISE_REACH = 8  # times the median difference, which Gaussian noise all but never exceeds
 LIGHT = 2.0  # grey levels by which the whole picture may brighten or darken
+WELL_LIT, DIMMEST = 60, 0.25  # in a darker picture real changes are smaller, so those shrink, down to this share
 
 
 class Stillness:
@@ -27,8 +28,9 @@ class Stillness:
         if self._answered is not None and cells.shape == self._answered.shape and time - self._answered_at < MAX_AGE:
             signed = cells - self._answered
             difference = np.abs(signed)
-            allowed = np.clip(NOISE_REACH * np.median(difference[::2, ::2]), QUIET, NOISY)
-            if difference.max() <= allowed and abs(signed.mean()) <= LIGHT:
+            light = np.clip(cells[::2, ::2].mean() / WELL_LIT, DIMMEST, 1)
+            allowed = np.clip(NOISE_REACH * light * np.median(difference[::2, ::2]), light * QUIET, NOISY)
+            if difference.max() <= allowed and abs(signed.mean()) <= light * LIGHT:
                 return True
         self._answered, self._answered_at = cells, time
         return False

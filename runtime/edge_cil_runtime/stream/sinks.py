@@ -36,13 +36,14 @@ class Sink:
 class Lines(Sink):
     """A file, or - for standard output, that only ever holds whole lines."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, append: bool = False) -> None:
         super().__init__()
         self._name = "standard output" if path == "-" else path
         if path != "-":
             Path(path).parent.mkdir(parents=True, exist_ok=True)
         # Unbuffered: a line is out as soon as it is written, and a full disk leaves nothing to fail again at the end.
-        self._file = open(sys.stdout.fileno() if path == "-" else path, "wb", 0, closefd=path != "-")  # noqa: SIM115
+        mode = "ab" if append and path != "-" else "wb"
+        self._file = open(sys.stdout.fileno() if path == "-" else path, mode, 0, closefd=path != "-")  # noqa: SIM115
 
     def write(self, text: str) -> None:
         line, written = text.encode(errors="backslashreplace") + b"\n", 0

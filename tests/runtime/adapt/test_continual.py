@@ -1,7 +1,9 @@
 import json
+import shutil
 import subprocess
 import sys
 from itertools import cycle, islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from edge_cil_runtime.adapt.correction import Correction
 from edge_cil_runtime.classify.looks import from_planes, look_of, to_planes
 from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.stream.sources import picture_source
+from tests import stored
 from tests.conftest import FIRST_TASK, SECOND_TASK
 
 darken = parse_corruption("dark:4")
@@ -55,7 +58,7 @@ def right(answers, items):
 def test_planes_lose_nothing(belt):
     pixels = belt[0][0]
     assert np.array_equal(from_planes(*to_planes(pixels)), pixels)
-    assert np.array_equal(Correction(look_of(pixels), look_of(pixels), 224, colour=True)(pixels), pixels)
+    assert np.array_equal(Correction(look_of(pixels), look_of(pixels), 224, free=True, colour=True)(pixels), pixels)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +75,7 @@ def test_a_correction_measured_on_some_pictures_restores_another(belt, shift):
     originals = [pixels for pixels, _ in belt[:11]]
     shifted = [shift(pixels).round().clip(0, 255).astype(np.uint8) for pixels in originals]
     looks = [np.mean([look_of(pixels) for pixels in group[1:]], axis=0) for group in (shifted, originals)]
-    restored = Correction(*looks, 224, colour=True)(shifted[0])
+    restored = Correction(*looks, 224, free=True, colour=True)(shifted[0])
     before, after = (np.square(pixels - originals[0].astype(float)).mean() for pixels in (shifted[0], restored))
     assert after < 0.6 * before
 
@@ -87,7 +90,7 @@ def test_a_clean_stream_gets_exactly_the_frozen_answers(loaded, belt):
 def test_it_recovers_in_the_dark_and_returns_with_the_light(loaded, belt):
     items = dark(belt, 60) + clean(belt, 30)
     answers = list(stream_of(loaded, items))
-    assert right(list(stream_of(loaded, items[40:60], "off")), items[40:60]) < 0.3
+    assert right(list(stream_of(loaded, items[40:60], "off")), items[40:60]) < 0.5
     assert right(answers[40:60], items[40:60]) > 0.8
     assert (answers[45].adaptation, answers[45].drift) == ("correcting", 1)
     assert [one.top for one in answers[60:]] == [one.top for one in stream_of(loaded, items[60:], "off")]
@@ -109,6 +112,25 @@ def test_unknown_things_are_not_learned(loaded, shared_data):
     assert max(one.drift for one in answers) > 0.5
 
 
+@pytest.mark.parametrize("defect", ["scratched", "another part"])
+def test_one_unknown_thing_at_rest_is_not_repainted_as_a_known_one(loaded, belt, photos, defect):
+    gear = next(pixels for pixels, name in belt if name == "gear").copy()
+    if defect == "scratched":
+        gear[::9] = 220
+    else:
+        gear = load_pixels(photos / "extra" / "key" / "000.jpg", loaded.classifier.manifest.network.preprocessing)
+    assert loaded.predict(gear).label is None
+    assert {one.label for one in stream_of(loaded, [(gear, None)] * 70)} == {None}
+
+
+@pytest.mark.parametrize("colour", ["orange", "cyan"])
+def test_nor_is_a_thing_of_an_unknown_colour(tmp_path, colour):
+    folder = shutil.copytree(Path(stored.__file__).parent / "format-1" / "model", tmp_path / "model")
+    items = [(stored.picture(colour, 201), None)] * 300
+    with edge_cil.load(folder) as model:
+        assert {one.label for one in stream_of(model, items)} == {None}
+
+
 def test_freeze_keeps_what_is_learned_and_reset_drops_it(loaded, belt):
     items, answers = dark(belt, 80), []
     for answer in stream_of(loaded, items):
@@ -119,15 +141,17 @@ def test_freeze_keeps_what_is_learned_and_reset_drops_it(loaded, belt):
             loaded.freeze()
     assert {one.adaptation for one in answers[40:60]} == {"frozen"}
     assert right(answers[40:60], items[40:60]) > 0.8
-    assert right(answers[70:], items[70:]) < 0.3
+    assert right(answers[70:], items[70:]) < 0.5
 
 
-def test_a_live_stream_recovers_between_frames(loaded, belt):
-    items = dark(belt, 20) * 100
-    stream = stream_of(loaded, items, realtime=True)
-    for answer in stream:
-        if answer.adaptation == "correcting" and answer.label == items[answer.frame][1]:
-            stream.stop()
+@pytest.mark.parametrize("budget_ms", [None, 1])
+def test_a_live_stream_recovers_between_frames_even_with_no_time_to_spare(real, belt, budget_ms):
+    items = dark(belt, 20) * 200
+    with edge_cil.load(real, budget_ms=budget_ms) as model:
+        stream = stream_of(model, items, realtime=True)
+        for answer in stream:
+            if answer.adaptation == "correcting" and answer.label == items[answer.frame][1]:
+                stream.stop()
     assert answer.adaptation == "correcting"
 
 

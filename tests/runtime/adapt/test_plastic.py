@@ -121,3 +121,11 @@ def test_values_that_are_not_finite_never_reach_the_engine(loaded, photos):
     assert answers[-1].adaptation == "failed"
     assert [notice["event"] for notice in notices] == ["adaptation_failed"]
     assert "not finite" in notices[0]["message"]
+
+
+def test_it_waits_for_classes(model, photos):
+    with edge_cil.load(model) as loaded:
+        for entry in loaded.classes():
+            loaded.forget(entry["name"])
+        answers = list(loaded.stream(photos / "test" / "gear", adapt="plastic", plastic=PlasticSettings(**QUICK)))
+    assert {(one.label, one.adaptation) for one in answers} == {(None, "adapting")}

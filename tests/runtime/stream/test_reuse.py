@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import edge_cil
+from edge_cil.demo.belt import EMPTY, belt_frames
 from edge_cil_runtime.stream.frames import Frame, Source
 from edge_cil_runtime.stream.reuse import Stillness
 
@@ -37,3 +38,11 @@ def test_an_answer_is_reused_for_half_a_second_at_most_unless_switched_off(expor
         predictions = list(model.stream(Source("still", "video", 8, lambda _: iter(frames)), reuse=reuse, adapt="off"))
     assert [prediction.frame for prediction in predictions if prediction.passes] == computed
     assert [prediction.top for prediction in predictions] == [predictions[0].top] * 10
+
+
+def test_a_part_counts_in_the_dark_too():
+    empty, *_ = belt_frames([EMPTY], lambda _: 0.07)
+    for part in ("nut", "bolt", "spring", "bracket", "key"):
+        stillness, with_part = Stillness(), list(belt_frames([part], lambda _: 0.07))[12]
+        stillness.unchanged(empty.picture, 0)
+        assert not stillness.unchanged(with_part.picture, 0.1), part
