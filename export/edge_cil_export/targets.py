@@ -88,6 +88,7 @@ def _for_openvino(vit: ViT, norms: np.ndarray, precision: Precision, feeds: Sequ
     if precision == "int8":
         with _quietly():
             nncf = require("nncf", "train")
+            estimators = require("nncf.quantization.range_estimator", "train").RangeEstimatorParametersSet
             model = nncf.quantize(
                 model,
                 nncf.Dataset(feeds),
@@ -96,7 +97,7 @@ def _for_openvino(vit: ViT, norms: np.ndarray, precision: Precision, feeds: Sequ
                 ignored_scope=nncf.IgnoredScope(names=_float_products(graph, network)),
                 # Wider ranges than NNCF's own, which clip on classes and lighting that come after calibration.
                 advanced_parameters=nncf.AdvancedQuantizationParameters(
-                    activations_range_estimator_params=nncf.RangeEstimatorParametersSet.MINMAX,
+                    activations_range_estimator_params=estimators.MINMAX,
                     smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=0.7),
                 ),
             )
