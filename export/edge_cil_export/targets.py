@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 
 from edge_cil_export.graph import trace_graph, trace_refittable
+from edge_cil_export.smoothing import smooth
 from edge_cil_runtime.errors import require
 from edge_cil_runtime.model.exports import Precision
 from edge_cil_runtime.model.manifest import Network
@@ -57,12 +58,14 @@ def _for_tensorrt(vit: ViT, norms: np.ndarray, precision: Precision, _: Sequence
     return {".onnx": trace_refittable(vit, norms, half=precision == "fp16").SerializeToString()}
 
 
-def _for_onnxruntime(vit: ViT, norms: np.ndarray, precision: Precision, _: Sequence[Feed]) -> Files:
+def _for_onnxruntime(vit: ViT, norms: np.ndarray, precision: Precision, feeds: Sequence[Feed]) -> Files:
     graph, network = trace_graph(vit, norms), vit.network
     if precision == "fp32":
         return {".onnx": graph.SerializeToString()}
     from onnxruntime.quantization import quantize_dynamic
 
+    in_float = _float_products(graph, network)
+    smooth(graph, feeds, leaving=in_float)
     with tempfile.TemporaryDirectory() as folder:
         source, result = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
         onnx.save(graph, source)
@@ -73,7 +76,7 @@ def _for_onnxruntime(vit: ViT, norms: np.ndarray, precision: Precision, _: Seque
                 op_types_to_quantize=["MatMul"],
                 per_channel=True,
                 reduce_range=True,  # full 8-bit weights saturate on CPUs without int8 dot products
-                nodes_to_exclude=_float_products(graph, network),
+                nodes_to_exclude=in_float,
             )
         return {".onnx": result.read_bytes()}
 

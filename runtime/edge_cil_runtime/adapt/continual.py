@@ -29,7 +29,7 @@ WINDOW = 8  # frames behind `drift`
 DRIFTING, OVER = 5 / WINDOW, 1 / WINDOW
 UNFAMILIAR = 0.65
 SLIPPED = 0.2  # the loss of familiarity at which a correction no longer fits
-FIRST_WAIT, LONGEST_WAIT = 24, 512  # frames between trials; it doubles each time
+FIRST_WAIT, LONGEST_WAIT = 24, 512  # frames between trials; it doubles each time, and grows faster while none succeeds
 LEAST_SPARE = 0.1  # of a pass for each frame, so that even the tightest budget does not starve a trial
 
 BATCH = 16
@@ -111,7 +111,8 @@ class Continual(Adaptation):
         assert pixels is not None
         self._number += 1
         suspicious = self.drift > 0 and (self._tried is None or self._strays)
-        if not self._classifier.names or not (episode or suspicious or self._number % WATCH_EVERY == 0):
+        acting = episode and (episode.correction or self._norms is not None or self._memory.variety() > VARIED / 2)
+        if not self._classifier.names or not (acting or suspicious or self._number % WATCH_EVERY == 0):
             return View(pixels)
         look = look_of(pixels)
         # Each frame is judged by itself, so the first one after the drift already gets the stored values.
@@ -194,13 +195,15 @@ class Continual(Adaptation):
             message = "the adapted LayerNorm values failed their check; back to the stored ones"
             self.notices.append({"event": "adaptation_rolled_back", "message": message})
         # With no correction to gain from, a drift is still one that LayerNorm may answer.
-        if best.correction or (trial.unusual and best.familiarity.mean() >= LEARNABLE):
+        can_step = self._has_torch and len(self._classifier.names) >= VARIED
+        if best.correction or (can_step and trial.unusual and best.familiarity.mean() >= LEARNABLE):
             adopt(best)
         else:
             self._episode = None
             self._drop_steps()
         self._tried = trial.look, float(best.familiarity.mean())
-        self._next_trial, self._wait = self._number + self._wait, min(2 * self._wait, LONGEST_WAIT)
+        wait = min(self._wait * (1 if best.correction else 4), LONGEST_WAIT)
+        self._next_trial, self._wait = self._number + wait, 2 * wait
 
     def _maybe_step(self) -> None:
         episode, memory = self._episode, self._memory

@@ -42,7 +42,7 @@ class Memory:
 
     def variety(self) -> float:
         """The number of equally common classes that would be as varied as the recent frames."""
-        shares = np.array(list(Counter(self._labels).values())) / len(self._labels)
+        shares = np.array(list(Counter(self._labels).values())) / max(1, len(self._labels))
         return float(np.exp(-(shares * np.log(shares)).sum()))
 
     def one_of_each(self, count: int, least_familiarity: float, random: np.random.Generator) -> list[Sample]:

@@ -14,6 +14,7 @@ from edge_cil_runtime.classify.classifier import Classifier
 from edge_cil_runtime.classify.unknowns import THRESHOLD
 
 JUDGES = 10
+FIRST_JUDGES = 4  # a filter that gains nothing on these is not tried on the others
 SEVERAL = 3  # classes
 GAIN_IF_UNUSUAL = 0.02  # in familiarity
 GAIN_OTHERWISE = 0.15  # frames that look like their class's photos may be just what they seem
@@ -29,6 +30,9 @@ class Verdict:
     familiarity: np.ndarray  # [judges]
     labels: np.ndarray
 
+    def __add__(self, other: "Verdict") -> "Verdict":
+        return Verdict(self.correction, np.r_[self.familiarity, other.familiarity], np.r_[self.labels, other.labels])
+
     def beats(self, other: "Verdict", margin: float) -> bool:
         gains = self.familiarity - other.familiarity
         return bool(gains.mean() > max(margin, gains.std() / len(gains) ** 0.5))
@@ -39,7 +43,8 @@ class Trial:
 
     def __init__(self, memory: Memory, classifier: Classifier, embed: Embed) -> None:
         self._classifier, self._embed = classifier, embed
-        self._judges = memory.spread(JUDGES)
+        spread = memory.spread(JUDGES)
+        self._judges = [*spread[::3], *spread[1::3], *spread[2::3]]  # so that the first few are spread out too
         self.look = memory.look()
         self.general_look = classifier.looks.means.mean(0)
         self.unusual = np.mean([classifier.looks.is_unusual(one.look, one.label) for one in memory.samples]) > 0.5
@@ -61,16 +66,16 @@ class Trial:
             own_look = np.mean([judge.look for judge in self._judges], axis=0)
             look, wanted = (own_look, self.look_of(best)) if to_classes else (self.look, self.general_look)
             correction = Correction(look, wanted, size, free, colour)
-            found = yield from self.verdict(correction)
+            physical = not free and correction.marked
+            found = yield from self.verdict(correction, judges=slice(FIRST_JUDGES))
             promise = max(promise, found.familiarity.mean())
+            gain = found.familiarity.mean() - best.familiarity[:FIRST_JUDGES].mean()
+            if gain <= 0 or not (physical or found.familiarity.max() >= THRESHOLD):
+                return
+            found += yield from self.verdict(correction, judges=slice(FIRST_JUDGES, None))
             # A filter fitted to one thing could repaint it as a known class, which no filter does for several at once.
-            credible = self._shows_several(found) or (not free and correction.marked)
-            if (
-                credible
-                and found.familiarity.mean() >= HOPELESS
-                and found.beats(plain, margin)
-                and found.beats(best, 0)
-            ):
+            credible = (physical or self._shows_several(found)) and found.familiarity.mean() >= HOPELESS
+            if credible and found.beats(plain, margin) and found.beats(best, 0):
                 adopt(best := found)
 
         # First as if the stream showed all classes; then towards the classes that it turned out to show.
@@ -94,9 +99,11 @@ class Trial:
         adapted = yield from self.verdict(stored.correction, norms)
         return not stored.beats(adapted, COLLAPSE) and 2 * len(set(adapted.labels)) >= len(set(stored.labels))
 
-    def verdict(self, correction: Correction | None, norms: np.ndarray | None = None) -> Generator[None, None, Verdict]:
+    def verdict(
+        self, correction: Correction | None, norms: np.ndarray | None = None, judges: slice = slice(None)
+    ) -> Generator[None, None, Verdict]:
         judged = []
-        for judge in self._judges:
+        for judge in self._judges[judges]:
             judged.append(self._judge(correction(judge.pixels) if correction else judge.pixels, norms))
             yield
         return Verdict(correction, *map(np.array, zip(*judged, strict=True)))

@@ -25,6 +25,7 @@ class Specialist:
     adapter: np.ndarray
     head: Head
     members: np.ndarray  # class indices
+    helps: bool
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,12 @@ class Classifier:
         self.adapters = {digest: read(digest)["adapter"] for digest in {*numbers, manifest.first_adapter} if digest}
         self.first_adapter = self.adapters.get(manifest.first_adapter or "")
         self.specialists = [
-            Specialist(self.adapters[task.adapter], Head(**read(task.head)), np.flatnonzero(self._task_of == number))
+            Specialist(
+                self.adapters[task.adapter],
+                Head(**read(task.head)),
+                np.flatnonzero(self._task_of == number),
+                task.helps,
+            )
             for number, task in enumerate(manifest.tasks)
         ]
         if manifest.head:
@@ -113,7 +119,7 @@ class Classifier:
             mass = probabilities[members].sum()
             if mass < probabilities.max():
                 break
-            if probabilities[members].max() >= SURE * mass:
+            if not specialist.helps or probabilities[members].max() >= SURE * mass:
                 continue
             for adapted in embed([specialist]):
                 blend = ADAPTER_SHARE * specialist.head.logits(adapted) + (1 - ADAPTER_SHARE) * logits[members]

@@ -34,6 +34,10 @@ class Fit:
             cosines[chosen] = head.cosines(self.embeddings[rows[chosen]])
         return cosines
 
+    def mistakes(self) -> int:
+        rows = np.flatnonzero(self.folds >= 0)
+        return int((self.held_out(rows).argmax(1) != self.labels[rows]).sum())
+
 
 def fit_head(classes: Sequence[np.ndarray], whiten: bool) -> Fit:
     """`classes` holds each class's embeddings. The result depends on nothing else, so forgetting is exact."""

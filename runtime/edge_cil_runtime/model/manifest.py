@@ -73,6 +73,7 @@ class Task(Record):
     adapter: Digest
     head: Digest
     fitted_on: Digest  # its classes' photos when the head was fitted
+    helps: bool  # whether it beats the first pass on them; the cascade visits no other
 
 
 class Manifest(Record):

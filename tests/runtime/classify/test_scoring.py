@@ -9,6 +9,10 @@ from edge_cil_runtime.classify import classifier as scoring
 from edge_cil_runtime.classify.budget import WINDOW, PassCost
 from edge_cil_runtime.classify.fitting import FOLDS, fit_head
 from edge_cil_runtime.classify.heads import softmax
+from edge_cil_runtime.classify.looks import LOOK_SIZE
+from edge_cil_runtime.model.photos import Photos
+from edge_cil_runtime.model.store import Store
+from edge_cil_runtime.teach.draft import Draft
 from tests.conftest import cli, json_lines
 
 
@@ -53,6 +57,7 @@ def doubtful(exported):
     with edge_cil.load(exported) as model:
         classifier = model.classifier
     classifier.head = replace(classifier.head, scale=3.0)
+    classifier.specialists = [replace(one, helps=True) for one in classifier.specialists]
     return classifier
 
 
@@ -76,6 +81,26 @@ def test_stopping_early_gives_the_answer_of_visiting_every_task(doubtful, seed, 
     out_of_time = doubtful.answer(first, 99, lambda adapters: [])
     assert out_of_time.passes == 1
     assert np.allclose(out_of_time.probabilities, softmax(logits))
+
+
+@pytest.mark.parametrize(("spread", "helps"), [(0.1, True), (2.0, False)])
+def test_an_adapter_is_visited_only_if_it_beats_the_first_pass(model, spread, helps):
+    random, store = np.random.default_rng(0), Store(model)
+    draft = Draft(store, store.manifest())
+    adapter, centres = draft.manifest.tasks[0].adapter, random.normal(0, 0.2, (3, 192))
+    names = [entry.name for entry in draft.manifest.classes if entry.adapter == adapter]
+    for name, raw, adapted in zip(
+        names, clusters(random, centres, 40, 2.0), clusters(random, centres, 40, spread), strict=True
+    ):
+        draft.replace(
+            name, Photos.of([random.bytes(8).hex() for _ in raw], np.zeros((40, LOOK_SIZE)), raw, adapted), adapter
+        )
+    classifier = scoring.Classifier(draft.refit(), draft.read)
+    answers = [
+        classifier.answer(x, 5, lambda adapters: adapted[: len(adapters)])
+        for x in clusters(random, centres, 20, 2.0)[0]
+    ]
+    assert any(answer.passes > 1 for answer in answers) == helps
 
 
 def test_the_cost_of_a_pass_follows_the_machine():
