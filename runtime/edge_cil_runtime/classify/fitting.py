@@ -10,9 +10,8 @@ from edge_cil_runtime.classify.heads import Head, random_features, softmax, unit
 
 FOLDS = 3
 CALIBRATION_PHOTOS = 1000
-# Photos of a class are often near twins, which flatters held-out ones: the next day's are harder.
-MAX_WHITENED_SCALE = 25.0
-MAX_PLAIN_SCALE = 60.0
+MAX_SCALE = 60.0
+MAX_ADAPTED_SCALE = 25.0  # an adapter has been trained on its photos, so even held-out ones flatter it
 RANDOM_FEATURES = 5000
 RIDGES = 10.0 ** np.arange(-3, 2.1, 0.5)  # for features of about unit length
 RIDGE_PHOTOS = 1500  # that the ridge is chosen on
@@ -39,9 +38,9 @@ class Fit:
         return int((self.held_out(rows).argmax(1) != self.labels[rows]).sum())
 
 
-def fit_head(classes: Sequence[np.ndarray], whiten: bool) -> Fit:
+def fit_head(classes: Sequence[np.ndarray], whiten: bool, first_pass: bool = True) -> Fit:
     """`classes` holds each class's embeddings. The result depends on nothing else, so forgetting is exact."""
-    embeddings, labels, folds = _deal(classes)
+    embeddings, labels, folds = _deal([_by_likeness(one) for one in classes] if first_pass else classes)
     counts = np.bincount(labels)
     points = unit(embeddings) if whiten else embeddings
     means = class_sums(points, labels, len(classes)) / counts[:, None].astype(np.float32)
@@ -60,7 +59,7 @@ def fit_head(classes: Sequence[np.ndarray], whiten: bool) -> Fit:
 
     head = whitened_head(means, scatter, len(labels) - len(classes)) if whiten else Head(unit(means))
     fit = Fit(head, embeddings, labels, folds, [without(fold) for fold in range(FOLDS)])
-    return replace(fit, head=replace(head, scale=_best_scale(fit, MAX_WHITENED_SCALE if whiten else MAX_PLAIN_SCALE)))
+    return replace(fit, head=replace(head, scale=_best_scale(fit, MAX_SCALE if first_pass else MAX_ADAPTED_SCALE)))
 
 
 def fit_ranpac_head(classes: Sequence[np.ndarray]) -> Fit:
@@ -79,13 +78,21 @@ def fit_ranpac_head(classes: Sequence[np.ndarray]) -> Fit:
 
     *fold_heads, head = map(without, range(FOLDS + 1))  # the last leaves nothing out
     fit = Fit(head, embeddings, labels, folds, fold_heads)
-    return replace(fit, head=replace(head, scale=_best_scale(fit, MAX_PLAIN_SCALE)))
+    return replace(fit, head=replace(head, scale=_best_scale(fit, MAX_SCALE)))
 
 
 def class_sums(points: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
     """[classes, width], for ascending labels."""
     bounds = np.searchsorted(labels, np.arange(classes + 1))
     return np.stack([points[start:end].sum(0) for start, end in pairwise(bounds)])
+
+
+def _by_likeness(embeddings: np.ndarray) -> np.ndarray:
+    """In an order that deals like photos to one fold. A near twin among the others would flatter a held-out photo."""
+    offsets = unit(embeddings) - unit(embeddings).mean(0)
+    ranked = np.argsort(offsets @ offsets[(offsets * offsets).sum(1).argmax()], kind="stable")
+    places = np.argsort(np.arange(len(ranked)) % FOLDS, kind="stable")
+    return embeddings[ranked[np.argsort(places)]]
 
 
 def _deal(classes: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

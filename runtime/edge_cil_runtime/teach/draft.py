@@ -121,8 +121,9 @@ class Draft:
             return before
         photos = [self.photos(entry) for entry in members]
         whiten = self.manifest.method == "cascade"
-        adapted = fit_head([one.adapted[one.has_adapted] for one in photos], whiten)
-        with_it, without = adapted.mistakes(), fit_head([one.raw[one.has_adapted] for one in photos], whiten).mistakes()
+        adapted = fit_head([one.adapted[one.has_adapted] for one in photos], whiten, first_pass=False)
+        raw = fit_head([one.raw[one.has_adapted] for one in photos], whiten, first_pass=False)
+        with_it, without = adapted.mistakes(), raw.mistakes()
         # These photos flatter the adapter that was trained on them, so it must win by two standard deviations.
         helps = without - with_it > 2 * (without + with_it) ** 0.5
         return Task(adapter=adapter, head=self.stage(adapted.head.to_arrays()), fitted_on=fitted_on, helps=helps)
