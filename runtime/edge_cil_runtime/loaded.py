@@ -113,10 +113,10 @@ class Model:
         if self._stream:
             self._stream.adaptation.reset()
 
-    def answer(self, view: View, started: float, parallel: bool = False, urgent: bool = False) -> Answer:
+    def answer(self, view: View, started: float, parallel: bool = False) -> Answer:
         state = self._state
         deadline = None if self.budget is None else started + self.budget
-        return self._engine(state, parallel).answer(state.classifier, view, self.settings.top_k, deadline, urgent)
+        return self._engine(state, parallel).answer(state.classifier, view, self.settings.top_k, deadline)
 
     def embed(self, pixels: np.ndarray, norms: np.ndarray | None = None) -> np.ndarray:
         """One first pass, on whichever engine is loaded."""

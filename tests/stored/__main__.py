@@ -10,9 +10,11 @@ import torch
 
 import edge_cil
 from edge_cil_runtime.model.manifest import FORMAT
+from edge_cil_runtime.teach import draft
 from tests.conftest import TINY, save_backbone
 from tests.stored import PACKED, SIZE, TAUGHT, TRAINED, pictures, scores, write_pictures
 
+draft.adapter_helps = lambda *_: True  # these colours are too easy for an adapter to earn its visits
 out = Path(__file__).parent / f"format-{FORMAT}"
 out.mkdir()
 with tempfile.TemporaryDirectory() as temporary:

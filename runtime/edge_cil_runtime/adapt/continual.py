@@ -36,6 +36,7 @@ BATCH = 16
 VARIED = 10  # classes: with fewer, a step would pull one class apart or reinforce its errors
 LEARNABLE = 0.2  # a frame less familiar than this may be an unknown thing, and is never learned from
 RECOVERED = 0.9  # the familiarity at which a step has nothing left to gain
+UNCHECKED = 128  # frames at most from a step to the trial that checks it
 MAX_STEPS = 60  # for one drift; gains level off, and long runs only add risk
 
 
@@ -215,6 +216,7 @@ class Continual(Adaptation):
         if len(batch) < VARIED or np.mean([sample.familiarity for sample in memory.samples]) >= RECOVERED:
             return
         self._steps, self._next_step = self._steps + 1, self._number + BATCH
+        self._next_trial = min(self._next_trial, self._number + UNCHECKED)
         work = partial(self._step, self._learner, batch, episode.correction, self._classifier)
         self._worker.start(work, self._take_up_step)
 

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -30,49 +30,47 @@ class Engine:
         self.cost = PassCost()
         self._lanes = threading.Semaphore(backend.lanes)
         self._queue = threading.Lock()
+        self._this_thread = threading.local()
 
-    def embed(self, pixels: np.ndarray, norms: np.ndarray, adapters: Sequence[np.ndarray | None]) -> np.ndarray:
-        with self._turn():
-            return self._timed(pixels, norms, adapters)
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Keep the backend for several passes. A caller that does not gives way after each."""
+        if getattr(self._this_thread, "has_turn", False):
+            yield
+            return
+        # A thread that has just finished must queue behind one that is waiting, or it could starve the camera.
+        with self._queue:
+            self._lanes.acquire()
+        self._this_thread.has_turn = True
+        try:
+            yield
+        finally:
+            self._this_thread.has_turn = False
+            self._lanes.release()
 
-    def answer(
-        self, classifier: Classifier, view: View, top_k: int, deadline: float | None = None, urgent: bool = False
-    ) -> Answer:
-        """An urgent frame keeps the backend for all its passes. Other callers give way after each."""
-        embed = self._timed if urgent else self.embed
+    def answer(self, classifier: Classifier, view: View, top_k: int, deadline: float | None = None) -> Answer:
         norms = classifier.norms if view.norms is None else view.norms
 
         def adapter_passes(adapters: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
             affordable = adapters[: self.cost.affordable(len(adapters), deadline)]
-            return list(embed(view.pixels, norms, affordable)) if affordable else []
+            return list(self.embed(view.pixels, norms, affordable)) if affordable else []
 
-        turn: AbstractContextManager[None] = self._turn() if urgent else nullcontext()
-        with turn:
-            first = (
-                embed(view.pixels, norms, [classifier.first_adapter])[0] if view.embedding is None else view.embedding
-            )
-            answer = classifier.answer(first, top_k, adapter_passes)
+        first = view.embedding
+        if first is None:
+            [first] = self.embed(view.pixels, norms, [classifier.first_adapter])
+        answer = classifier.answer(first, top_k, adapter_passes)
         return replace(answer, passes=answer.passes + view.passes) if view.passes else answer
 
     def close(self) -> None:
-        with self._turn():
+        with self.turn():
             self.backend.close()
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        # A thread that has just finished must queue behind one that is waiting, or it could starve the camera.
-        with self._queue:
-            self._lanes.acquire()
-        try:
-            yield
-        finally:
-            self._lanes.release()
-
-    def _timed(self, pixels: np.ndarray, norms: np.ndarray, adapters: Sequence[np.ndarray | None]) -> np.ndarray:
-        started = time.perf_counter()
-        embeddings = self.backend.embed(pixels, norms, adapters)
-        if len(adapters) == 1:  # on a GPU, a batch costs little more than one pass
-            self.cost.record(time.perf_counter() - started)
+    def embed(self, pixels: np.ndarray, norms: np.ndarray, adapters: Sequence[np.ndarray | None]) -> np.ndarray:
+        with self.turn():
+            started = time.perf_counter()
+            embeddings = self.backend.embed(pixels, norms, adapters)
+            if len(adapters) == 1:  # on a GPU, a batch costs little more than one pass
+                self.cost.record(time.perf_counter() - started)
         if not np.isfinite(embeddings).all():
             name = f"{self.backend.name} {self.backend.precision}"
             raise EdgeCilError(f"the {name} engine overflowed; export the model with --precision fp32")

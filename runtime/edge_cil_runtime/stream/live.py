@@ -1,7 +1,7 @@
 """Frames as a camera gives them: on the clock, and only the newest."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from threading import Condition, Event, Thread
 from time import perf_counter
@@ -22,8 +22,13 @@ def paced(items: Iterator[Frame | Notice], stop: Event) -> Iterator[Frame | Noti
         yield item
 
 
-def newest(items: Iterator[Frame | Notice], stop: Event) -> Iterator[Frame | Notice]:
-    """Read on a thread of its own. Whatever comes next replaces a frame that is still waiting."""
+def newest(
+    items: Iterator[Frame | Notice], stop: Event, get_ready: Callable[[], object] = lambda: None
+) -> Iterator[Frame | Notice]:
+    """Read on a thread of its own. Whatever comes next replaces a frame that is still waiting.
+
+    `get_ready` is called once something has come and before it is taken, so a frame does not age while that waits.
+    """
     waiting: deque[Frame | Notice | BaseException | None] = deque(maxlen=100)
     arrived = Condition()
 
@@ -49,6 +54,8 @@ def newest(items: Iterator[Frame | Notice], stop: Event) -> Iterator[Frame | Not
             with arrived:
                 if not arrived.wait_for(lambda: waiting, POLL):
                     continue
+            get_ready()
+            with arrived:
                 item = waiting.popleft()
             if item is None:
                 return

@@ -49,6 +49,7 @@ class Stream:
         self.live = source.is_live(settings.realtime)
         self._roi = roi
         self._stop = Event()
+        self._expected = 0  # the next frame's index, if none is dropped
         self._notices: list[Notice] = []
         self._unreadable: dict[str, None] = {}  # each once, though a looped source repeats them
         self._stillness = Stillness() if settings.reuse and source.kind != "folder" else None
@@ -107,13 +108,19 @@ class Stream:
     def _answered(self, lanes: int) -> Iterator[Shot]:
         items = self.source.read(self._stop)
         if self.live:
-            items = newest(items if self.source.kind == "camera" else paced(items, self._stop), self._stop)
-            return map(self._answer, self.adaptation.viewed(map(self._prepare, self._shots(items))))
+            return self._answered_live(items if self.source.kind == "camera" else paced(items, self._stop))
         shots = self.adaptation.viewed(ordered_map(self._prepare, self._shots(items), min(lanes, 4), AHEAD // 2))
         return ordered_map(self._answer, shots, lanes, AHEAD) if self.parallel else map(self._answer, shots)
 
+    def _answered_live(self, items: Iterator[Frame | Notice]) -> Iterator[Shot]:
+        """The engine is claimed before the frame is taken, so uploads and teaching cost frames, but no latency."""
+        with ExitStack() as claim:
+            for item in newest(items, self._stop, lambda: claim.enter_context(self.model.warm_up().turn())):
+                shots = list(map(self._answer, self.adaptation.viewed(map(self._prepare, self._shots([item])))))
+                claim.close()
+                yield from shots
+
     def _shots(self, items: Iterable[Frame | Notice]) -> Iterator[Shot]:
-        expected = 0
         for item in items:
             if self._stop.is_set():
                 return
@@ -123,8 +130,8 @@ class Stream:
                     self._smoother.reset()
                 continue
             started = perf_counter()
-            self.counts["dropped"] += item.index - expected
-            expected = item.index + 1
+            self.counts["dropped"] += item.index - self._expected
+            self._expected = item.index + 1
             if (roi := self._roi) and isinstance(item.picture, np.ndarray):
                 self.look_at(Region.of(roi, _size(item.picture)))
             shot = Shot(item, self.region)
@@ -156,7 +163,7 @@ class Stream:
     def _answer(self, shot: Shot) -> Shot:
         if shot.view:
             started = perf_counter()
-            shot.answer = self.model.answer(shot.view, started - shot.seconds, self.parallel, urgent=True)
+            shot.answer = self.model.answer(shot.view, started - shot.seconds, self.parallel)
             shot.seconds += perf_counter() - started
         return shot
 

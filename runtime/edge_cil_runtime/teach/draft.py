@@ -20,6 +20,11 @@ from edge_cil_runtime.model.store import Arrays, Store
 _thread_pools = cache(ThreadpoolController)
 
 
+def adapter_helps(mistakes: int, without_it: int) -> bool:
+    """A task's photos flatter the adapter that was trained on them, so it must win by two standard deviations."""
+    return without_it - mistakes > 2 * (without_it + mistakes) ** 0.5
+
+
 class Draft:
     def __init__(self, store: Store, manifest: Manifest, known: dict[str, Photos] | None = None) -> None:
         """`known` holds photos by digest from one draft to the next, which saves reading them again."""
@@ -123,7 +128,5 @@ class Draft:
         whiten = self.manifest.method == "cascade"
         adapted = fit_head([one.adapted[one.has_adapted] for one in photos], whiten, first_pass=False)
         raw = fit_head([one.raw[one.has_adapted] for one in photos], whiten, first_pass=False)
-        with_it, without = adapted.mistakes(), raw.mistakes()
-        # These photos flatter the adapter that was trained on them, so it must win by two standard deviations.
-        helps = without - with_it > 2 * (without + with_it) ** 0.5
+        helps = adapter_helps(adapted.mistakes(), raw.mistakes())
         return Task(adapter=adapter, head=self.stage(adapted.head.to_arrays()), fitted_on=fitted_on, helps=helps)

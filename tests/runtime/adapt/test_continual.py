@@ -174,7 +174,7 @@ def test_a_varied_stream_steps_layer_norm_and_a_single_class_never_does(loaded, 
 
 def test_values_that_fail_the_check_are_rolled_back(loaded, belt, stepping, monkeypatch, caplog):
     sidepath = pytest.importorskip("edge_cil_runtime.adapt.sidepath")
-    monkeypatch.setattr(sidepath, "CONTINUAL_LR", 50)
+    monkeypatch.setattr(sidepath, "publish", lambda values: values.detach().flip(1).cpu().numpy())
     items = dark(belt, 80)
     answers = list(stream_of(loaded, items))
     assert "failed their check" in caplog.text

@@ -22,6 +22,12 @@ from edge_cil_runtime.teach.editor import Editor
 from tests.stored import COLOURS, STORED, copy_stored, picture, pictures, scores, write_pictures
 
 
+@pytest.fixture(autouse=True)
+def adapter_is_visited(monkeypatch):
+    """As when the stored model was made."""
+    monkeypatch.setattr("edge_cil_runtime.teach.draft.adapter_helps", lambda *_: True)
+
+
 @pytest.fixture
 def small(tmp_path):
     with edge_cil.load(copy_stored(tmp_path / "small")) as model:
