@@ -18,7 +18,8 @@ FIRST_JUDGES = 4  # a filter that gains nothing on these is not tried on the oth
 SEVERAL = 3  # classes
 GAIN_IF_UNUSUAL = 0.02  # in familiarity
 GAIN_OTHERWISE = 0.15  # frames that look like their class's photos may be just what they seem
-HOPELESS = 0.1  # frames less familiar than this even when corrected are unknown things, not drift
+PLAUSIBLE = 0.3  # frames less familiar than this even when corrected are unknown things, not drift
+HOPELESS = 0.1  # and if the first filter leaves them below this, no other is tried
 COLLAPSE = 0.1  # the familiarity that adapted LayerNorm values may cost before they are dropped
 
 Embed = Callable[[np.ndarray, np.ndarray | None], np.ndarray]  # from pixels and LayerNorm values
@@ -74,7 +75,7 @@ class Trial:
                 return
             found += yield from self.verdict(correction, judges=slice(FIRST_JUDGES, None))
             # A filter fitted to one thing could repaint it as a known class, which no filter does for several at once.
-            credible = (physical or self._shows_several(found)) and found.familiarity.mean() >= HOPELESS
+            credible = (physical or self._shows_several(found)) and found.familiarity.mean() >= PLAUSIBLE
             if credible and found.beats(plain, margin) and found.beats(best, 0):
                 adopt(best := found)
 
