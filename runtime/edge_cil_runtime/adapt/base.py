@@ -14,10 +14,14 @@ class Adaptation:
     """`freeze` and `reset` may be called from any thread; all else runs on the loop's."""
 
     def __init__(self, background: bool = False) -> None:
-        self.drift = 0.0  # the share of recent frames that look unlike the training images
         self.notices: list[Notice] = []  # the loop takes these away
         self._worker = Worker(background)
         self._frozen = self._failed = self._reset_wanted = False
+
+    @property
+    def drift(self) -> float:
+        """The share of recent frames that look unlike the training images."""
+        return 0.0
 
     @property
     def state(self) -> str:
@@ -34,8 +38,8 @@ class Adaptation:
             yield shot
 
     def observe(self, shot: Shot) -> None:
-        """Learn from a shot that has been answered."""
-        if not self._frozen and not self._failed:
+        """Take note of a shot that has been answered, and unless frozen, learn from it."""
+        if not self._failed:
             self._guarded(lambda: self._learn(shot))
 
     def rest(self, seconds: float) -> None:

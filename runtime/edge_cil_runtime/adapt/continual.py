@@ -1,10 +1,8 @@
 """Continual adaptation: watch for drift, correct the picture, and where the stream is varied, step LayerNorm too."""
 
-import importlib
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -13,15 +11,13 @@ import numpy as np
 from edge_cil_runtime.adapt.base import NO_TORCH, Adaptation
 from edge_cil_runtime.adapt.correction import Correction
 from edge_cil_runtime.adapt.memory import Memory, Sample
+from edge_cil_runtime.adapt.steps import LEARNABLE, VARIED, Steps
 from edge_cil_runtime.adapt.trial import Trial, Verdict
-from edge_cil_runtime.backends import is_installed
-from edge_cil_runtime.classify.classifier import Classifier
 from edge_cil_runtime.classify.engine import View
-from edge_cil_runtime.classify.looks import look_of
+from edge_cil_runtime.classify.looks import Looks, look_of
 from edge_cil_runtime.stream.frames import Shot
 
 if TYPE_CHECKING:
-    from edge_cil_runtime.adapt.sidepath import Learner, SidePath
     from edge_cil_runtime.loaded import Model
 
 WATCH_EVERY = 4  # frames, while nothing is wrong
@@ -31,13 +27,8 @@ UNFAMILIAR = 0.65
 SLIPPED = 0.2  # the loss of familiarity at which a correction no longer fits
 FIRST_WAIT, LONGEST_WAIT = 24, 512  # frames between trials; it doubles each time, and grows faster while none succeeds
 LEAST_SPARE = 0.1  # of a pass for each frame, so that even the tightest budget does not starve a trial
-
-BATCH = 16
-VARIED = 10  # classes: with fewer, a step would pull one class apart or reinforce its errors
-LEARNABLE = 0.2  # a frame less familiar than this may be an unknown thing, and is never learned from
-RECOVERED = 0.9  # the familiarity at which a step has nothing left to gain
 UNCHECKED = 128  # frames at most from a step to the trial that checks it
-MAX_STEPS = 60  # for one drift; gains level off, and long runs only add risk
+WITHIN = 0.3  # of the way from the usual look to the drift's; under half, since a drift that is on tends to go on
 
 
 @dataclass(frozen=True)
@@ -48,11 +39,14 @@ class Episode:
     homes: tuple[np.ndarray, ...]  # how the stream would look without it
     correction: Correction | None
 
+    def covers(self, look: np.ndarray, looks: Looks) -> bool:
+        return all(looks.progress(look, home, self.look) >= WITHIN for home in self.homes)
+
 
 @dataclass(frozen=True)
 class _Measured(View):
     look: np.ndarray | None = None
-    adapted: bool = False
+    covered: bool = False  # by the episode, whose treatment it got
     epoch: int = 0
 
 
@@ -60,30 +54,32 @@ class Continual(Adaptation):
     def __init__(self, model: "Model", live: bool) -> None:
         super().__init__(background=live)
         self._model, self._live = model, live
-        self._side: SidePath | None = None
-        self._has_torch = is_installed("torch")
+        self._steps = Steps(model.store, self._worker)
         self._epoch = self._number = 0
         self._spare = 0.0  # seconds saved up for the trial
         self._classifier = model.classifier
         self._forget()
-        if not self._has_torch:
+        if not self._steps.available:
             self.notices.append({"event": "not_adapting", "message": f"{NO_TORCH}; only the picture is corrected"})
-        elif live and model.budget and len(self._classifier.names) >= VARIED:
-            self._guarded(self._side_path)  # importing torch later would hold up frames
+        elif live and model.budget and self._steps.possible(self._classifier):
+            self._guarded(lambda: self._steps.side_path(self._classifier))  # importing torch later would hold up frames
+
+    @property
+    def drift(self) -> float:
+        return sum(self._flags) / WINDOW
 
     def rest(self, seconds: float) -> None:
         """Spare time goes to the trial's passes, saved up where one frame leaves too little, and then to the step."""
+        if not self._trial or self._frozen:
+            return super().rest(seconds)
         started, cost = perf_counter(), self._model.warm_up().cost.typical
-        if self._trial and not self._frozen:
-            self._spare += max(LEAST_SPARE * cost, seconds)
-            while self._trial and not self._failed and self._spare - (perf_counter() - started) > cost:
-                self._guarded(self._advance_trial)
-            self._spare = min(cost, self._spare - (perf_counter() - started))
-        else:
-            super().rest(seconds)
+        self._spare += max(LEAST_SPARE * cost, seconds)
+        while self._trial and not self._failed and self._spare - (perf_counter() - started) > cost:
+            self._guarded(self._advance_trial)
+        self._spare = min(cost, self._spare - (perf_counter() - started))
 
     def _activity(self) -> str:
-        if self._episode and (self._worker.busy or self._norms is not None):
+        if self._episode and (self._worker.busy or self._steps.norms is not None):
             return "adapting"
         return "correcting" if self._episode and self._episode.correction else "watching"
 
@@ -96,31 +92,24 @@ class Continual(Adaptation):
         self._trial: Iterator[None] | None = None
         self._tried: tuple[np.ndarray, float] | None = None  # the last trial's look, and the familiarity it reached
         self._next_trial, self._wait = 0, FIRST_WAIT
-        self.drift = 0.0
-        self._drop_steps()
-
-    def _drop_steps(self) -> None:
-        self._worker.abandon()
-        self._learner: Learner | None = None
-        self._norms: np.ndarray | None = None
-        self._steps = self._next_step = 0
+        self._steps.drop()
 
     def _view(self, shot: Shot) -> View:
         if self._model.classifier is not self._classifier:
             self._take_up_revision()
-        pixels, episode = shot.pixels, self._episode
+        pixels, episode, norms = shot.pixels, self._episode, self._steps.norms
         assert pixels is not None
         self._number += 1
         suspicious = self.drift > 0 and (self._tried is None or self._strays)
-        acting = episode and (episode.correction or self._norms is not None or self._memory.variety() > VARIED / 2)
+        acting = episode and (episode.correction or norms is not None or self._memory.variety() > VARIED / 2)
         if not self._classifier.names or not (acting or suspicious or self._number % WATCH_EVERY == 0):
             return View(pixels)
         look = look_of(pixels)
         # Each frame is judged by itself, so the first one after the drift already gets the stored values.
-        if episode is None or not self._belongs(look, episode):
+        if episode is None or not episode.covers(look, self._classifier.looks):
             return _Measured(pixels, look=look, epoch=self._epoch)
         corrected = episode.correction(pixels) if episode.correction else pixels
-        return _Measured(corrected, self._norms, look=look, adapted=True, epoch=self._epoch)
+        return _Measured(corrected, norms, look=look, covered=True, epoch=self._epoch)
 
     def _learn(self, shot: Shot) -> None:
         view, answer = shot.view, shot.answer
@@ -129,16 +118,20 @@ class Continual(Adaptation):
             return
         if answer.revision != self._classifier.manifest.revision:
             return
-        label = int(answer.probabilities.argmax())
-        if self._episode:
-            drifted = self._belongs(view.look, self._episode)
+        label, looks = int(answer.probabilities.argmax()), self._classifier.looks
+        if self._episode:  # it may be newer than this frame's view
+            drifted = view.covered or self._episode.covers(view.look, looks)
         else:
-            drifted = answer.familiarity < UNFAMILIAR or self._classifier.looks.is_unusual(view.look, label)
+            drifted = answer.familiarity < UNFAMILIAR or looks.is_unusual(view.look, label)
         self._flags.append(drifted)
-        self.drift = sum(self._flags) / WINDOW
+        if self._frozen:
+            return
         if drifted:
-            plain = None if view.adapted else (answer.familiarity, label)
+            plain = None if view.covered else (answer.familiarity, label)
             self._remember(Sample(shot.pixels, view.look, label, answer.familiarity, self._number, plain))
+        self._act()
+
+    def _act(self) -> None:
         if self._episode and self.drift <= OVER:
             return self._forget()
         if not self._episode and self.drift == 0 and not self._trial:
@@ -149,11 +142,8 @@ class Continual(Adaptation):
             self._trial = self._try()
         while self._trial and not self._live:
             self._advance_trial()
-        self._maybe_step()
-
-    def _belongs(self, look: np.ndarray, episode: Episode) -> bool:
-        distance = self._classifier.looks.distance
-        return all(distance(look, episode.look) <= distance(look, home) for home in episode.homes)
+        if self._episode and self._steps.take(self._memory, self._episode.correction, self._classifier, self._number):
+            self._next_trial = min(self._next_trial, self._number + UNCHECKED)
 
     def _remember(self, sample: Sample) -> None:
         """When the look moves on from the last one tried, start afresh, unless the correction still does its job."""
@@ -166,8 +156,7 @@ class Continual(Adaptation):
         self._strays = [*self._strays, sample] if moved else []
         if len(self._strays) >= DRIFTING * WINDOW:
             self._memory, self._tried, self._next_trial, self._wait = Memory(), None, 0, FIRST_WAIT
-            if self._norms is not None:  # the trial will check them; after a roll-back there are none
-                self._steps = 0
+            self._steps.renew()
             while self._strays:
                 self._memory.add(self._strays.pop(0))
 
@@ -175,7 +164,6 @@ class Continual(Adaptation):
         """Class numbers have changed. What is learned stays, unless it belongs to another network or to no class."""
         before, self._classifier = self._classifier.manifest, self._model.classifier
         if before.embedding_key != self._classifier.manifest.embedding_key or not self._classifier.names:
-            self._side = None
             self._forget()
         self._memory, self._strays, self._trial, self._next_trial = Memory(), [], None, 0
 
@@ -190,49 +178,17 @@ class Continual(Adaptation):
             self._episode = Episode(trial.look, (trial.general_look, trial.look_of(verdict)), verdict.correction)
 
         best = yield from trial.search(self._episode.correction if self._episode else None, adopt)
-        if self._norms is not None and not (yield from trial.norms_hold(self._norms, best)):
-            self._drop_steps()
-            self._steps = MAX_STEPS  # no more for this drift
+        if self._steps.norms is not None and not (yield from trial.norms_hold(self._steps.norms, best)):
+            self._steps.drop(for_good=True)
             message = "the adapted LayerNorm values failed their check; back to the stored ones"
             self.notices.append({"event": "adaptation_rolled_back", "message": message})
         # With no correction to gain from, a drift is still one that LayerNorm may answer.
-        can_step = self._has_torch and len(self._classifier.names) >= VARIED
+        can_step = self._steps.possible(self._classifier)
         if best.correction or (can_step and trial.unusual and best.familiarity.mean() >= LEARNABLE):
             adopt(best)
         else:
             self._episode = None
-            self._drop_steps()
+            self._steps.drop()
         self._tried = trial.look, float(best.familiarity.mean())
         wait = min(self._wait * (1 if best.correction else 4), LONGEST_WAIT)
         self._next_trial, self._wait = self._number + wait, 2 * wait
-
-    def _maybe_step(self) -> None:
-        episode, memory = self._episode, self._memory
-        if not episode or not self._has_torch or self._worker.busy or self._number < self._next_step:
-            return
-        if self._steps >= MAX_STEPS or not memory.samples or memory.variety() < VARIED:
-            return
-        batch = memory.one_of_each(BATCH, LEARNABLE, np.random.default_rng(self._steps))
-        if len(batch) < VARIED or np.mean([sample.familiarity for sample in memory.samples]) >= RECOVERED:
-            return
-        self._steps, self._next_step = self._steps + 1, self._number + BATCH
-        self._next_trial = min(self._next_trial, self._number + UNCHECKED)
-        work = partial(self._step, self._learner, batch, episode.correction, self._classifier)
-        self._worker.start(work, self._take_up_step)
-
-    def _step(
-        self, learner: "Learner | None", batch: list[Sample], correction: Correction | None, classifier: Classifier
-    ) -> tuple["Learner", np.ndarray]:
-        """On the side-path's thread."""
-        learner = learner or self._side_path().learner()
-        pictures = np.stack([correction(sample.pixels) if correction else sample.pixels for sample in batch])
-        return learner, learner.step(pictures, classifier)
-
-    def _take_up_step(self, result: tuple["Learner", np.ndarray]) -> None:
-        self._learner, self._norms = result
-
-    def _side_path(self) -> "SidePath":
-        if self._side is None:
-            sidepath = importlib.import_module("edge_cil_runtime.adapt.sidepath")
-            self._side = sidepath.SidePath(self._model.store, self._classifier, self._worker.closed)
-        return self._side

@@ -35,6 +35,9 @@ class Memory:
     def look(self) -> np.ndarray:
         return np.mean([sample.look for sample in self.samples], axis=0)
 
+    def familiarity(self) -> float:
+        return float(np.mean([sample.familiarity for sample in self.samples]))
+
     def spread(self, count: int) -> list[Sample]:
         """Evenly from the oldest to the newest."""
         positions = np.linspace(0, len(self.samples) - 1, min(count, len(self.samples)))

@@ -101,6 +101,8 @@ class DelayedPlastic(_Plastic):
 
     def _learn(self, shot: Shot) -> None:
         assert shot.pixels is not None
+        if self._frozen:
+            return
         self._recent.append(shot.pixels)
         if len(self._recent) == self._settings.batch and not self._worker.busy:
             pictures = np.stack(self._recent)

@@ -18,6 +18,7 @@ FIRST_JUDGES = 4  # a filter that gains nothing on these is not tried on the oth
 SEVERAL = 3  # classes
 GAIN_IF_UNUSUAL = 0.02  # in familiarity
 GAIN_OTHERWISE = 0.15  # frames that look like their class's photos may be just what they seem
+TIE = 0.05  # a loss of familiarity that ten frames cannot tell from chance
 PLAUSIBLE = 0.3  # frames less familiar than this even when corrected are unknown things, not drift
 HOPELESS = 0.1  # and if the first filter leaves them below this, no other is tried
 COLLAPSE = 0.1  # the familiarity that adapted LayerNorm values may cost before they are dropped
@@ -59,7 +60,7 @@ class Trial:
         plain = Verdict(None, *map(np.array, zip(*(judge.plain or (0, 0) for judge in self._judges), strict=True)))
         margin, size = GAIN_IF_UNUSUAL if self.unusual else GAIN_OTHERWISE, len(self._judges[0].pixels)
         best, promise = plain, plain.familiarity.mean()
-        if current and (held := (yield from self.verdict(current))).beats(plain, 0):
+        if current and not plain.beats(held := (yield from self.verdict(current)), TIE):
             best, promise = held, held.familiarity.mean()
 
         def consider(to_classes: bool, free: bool, colour: bool = False) -> Generator[None, None, None]:
@@ -70,13 +71,16 @@ class Trial:
             physical = not free and correction.marked
             found = yield from self.verdict(correction, judges=slice(FIRST_JUDGES))
             promise = max(promise, found.familiarity.mean())
+            # Several classes whose looks have all moved markedly are evidence enough, where familiarity cannot tell.
+            evident = physical and self.unusual and best is plain
             gain = found.familiarity.mean() - best.familiarity[:FIRST_JUDGES].mean()
-            if gain <= 0 or not (physical or found.familiarity.max() >= THRESHOLD):
+            if (gain <= 0 and not evident) or not (physical or found.familiarity.max() >= THRESHOLD):
                 return
             found += yield from self.verdict(correction, judges=slice(FIRST_JUDGES, None))
             # A filter fitted to one thing could repaint it as a known class, which no filter does for several at once.
             credible = (physical or self._shows_several(found)) and found.familiarity.mean() >= PLAUSIBLE
-            if credible and found.beats(plain, margin) and found.beats(best, 0):
+            better = found.beats(plain, margin) and found.beats(best, 0)
+            if credible and (better or (evident and self._shows_several(found) and not plain.beats(found, TIE))):
                 adopt(best := found)
 
         # First as if the stream showed all classes; then towards the classes that it turned out to show.

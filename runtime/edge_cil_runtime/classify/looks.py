@@ -67,6 +67,11 @@ class Looks:
     def distance(self, look: np.ndarray, other: np.ndarray) -> float:
         return float(np.linalg.norm(project(look - other, self.whitening)))
 
+    def progress(self, look: np.ndarray, start: np.ndarray, end: np.ndarray) -> float:
+        """How far a look lies along the way from one to another, as a share of that way."""
+        gone, way = (project(one - start, self.whitening) for one in (look, end))
+        return float(gone @ way / (way @ way + 1e-12))
+
     def is_unusual(self, look: np.ndarray, label: int) -> bool:
         return self.distance(look, self.means[label]) > float(self.limit)
 

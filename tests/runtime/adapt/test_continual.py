@@ -12,7 +12,7 @@ from PIL import Image, ImageFilter
 import edge_cil
 from edge_cil.corruptions import parse_corruption
 from edge_cil.demo.belt import write_photos
-from edge_cil_runtime.adapt import continual
+from edge_cil_runtime.adapt import continual, steps
 from edge_cil_runtime.adapt.correction import Correction
 from edge_cil_runtime.classify.looks import from_planes, look_of, to_planes
 from edge_cil_runtime.classify.preprocess import load_pixels
@@ -144,6 +144,13 @@ def test_freeze_keeps_what_is_learned_and_reset_drops_it(loaded, belt):
     assert right(answers[70:], items[70:]) < 0.5
 
 
+def test_a_frozen_stream_still_reports_its_drift(loaded, belt):
+    stream = stream_of(loaded, dark(belt, 30) + clean(belt, 50))
+    loaded.freeze()
+    answers = list(stream)
+    assert (answers[29].drift, answers[-1].drift) == (1, 0)
+
+
 @pytest.mark.parametrize("budget_ms", [None, 1])
 def test_a_live_stream_recovers_between_frames_even_with_no_time_to_spare(real, belt, budget_ms):
     items = dark(belt, 20) * 200
@@ -159,7 +166,8 @@ def test_a_live_stream_recovers_between_frames_even_with_no_time_to_spare(real, 
 def stepping(monkeypatch):
     """Five classes count as varied, and no stream as recovered."""
     monkeypatch.setattr(continual, "VARIED", 3)
-    monkeypatch.setattr(continual, "RECOVERED", 2)
+    monkeypatch.setattr(steps, "VARIED", 3)
+    monkeypatch.setattr(steps, "RECOVERED", 2)
 
 
 def test_a_varied_stream_steps_layer_norm_and_a_single_class_never_does(loaded, belt, stepping):
