@@ -35,7 +35,7 @@ def teach(
     folder: str,
     name: str,
     photos: Sequence[ImageLike],
-    camera: str | None,
+    camera: int | str | None,
     seconds: float,
     roi: Roi | None,
     dry_run: bool,
@@ -47,7 +47,7 @@ def teach(
     if roi and camera is None:
         raise EdgeCilError("--roi is for --camera; crop photos before teaching them")
     store = Store(folder)
-    source = None if camera is None else open_source(int(camera) if camera.isdecimal() else camera, StreamSettings.fps)
+    source = None if camera is None else open_source(camera, StreamSettings.fps)
     with ExitStack() as stack:
         if not store.exists():
             store.check_vacant()

@@ -45,8 +45,11 @@ def test_the_readmes_commands_and_then_the_python_example(home, monkeypatch, cap
     assert (printed[0], printed[-1], len(printed)) == ("gear", "100.0", 51)
 
 
-def test_the_demo_learns_both_tasks_and_recovers_in_the_dark(tmp_path):
+def test_the_demo_learns_both_tasks_and_recovers_in_the_dark(tmp_path, exported):
+    shutil.copytree(exported, tmp_path / "demo-output" / "model")  # as if taught since an earlier demo
+    (tmp_path / "demo-output" / ".edge-cil-demo").touch()
     printed = cli("demo", cwd=tmp_path).stdout
+    assert cli("classes", tmp_path / "demo-output" / "model-1").stdout == cli("classes", exported).stdout
 
     def percent(title):
         return int(re.search(rf"{title} +(\d+)%", printed)[1])

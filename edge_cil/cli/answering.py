@@ -59,7 +59,7 @@ def predict(model: str, paths: tuple[str, ...], as_json: bool, loading: dict[str
 @plastic_options
 def run(
     model: str,
-    camera: str | None,
+    camera: int | str | None,
     source: str | None,
     loop: bool,
     roi: "Roi | None",
@@ -83,7 +83,7 @@ def run(
     with Model(model, LoadSettings(**loading)) as loaded:
         if not sources:
             return serve_uploads(loaded, outputs["web"], outputs.get("token"))
-        name = int(camera) if camera and camera.isdecimal() else camera or source or ""
+        name = (source or "") if camera is None else camera
         frames = looped(str(name), StreamSettings(**streaming).fps) if loop else name
         run_stream(loaded.stream(frames, roi, PlasticSettings(**plastic), **streaming), OutputSettings(**outputs))
 

@@ -66,7 +66,12 @@ roi_option = click.option(
     "--roi", metavar="X,Y,W,H", callback=_parse_roi, help="The part of the frame to look at, in pixels or in shares."
 )
 camera_option = click.option(
-    "--camera", is_flag=False, flag_value="0", metavar="[0|/dev/video2|csi:0]", help="A camera; the first by default."
+    "--camera",
+    is_flag=False,
+    flag_value="0",
+    callback=lambda _context, _parameter, name: int(name) if name and name.isdecimal() else name,
+    metavar="[0|/dev/video2|csi:0]",
+    help="A camera; the first by default.",
 )
 
 

@@ -46,7 +46,7 @@ def teach(
     model: str,
     name: str,
     photos: tuple[str, ...],
-    camera: str | None,
+    camera: int | str | None,
     seconds: float,
     roi: "Roi | None",
     dry_run: bool,

@@ -3,6 +3,7 @@
 import math
 import shutil
 from collections.abc import Iterable, Sequence
+from itertools import count
 from pathlib import Path
 
 import click
@@ -12,6 +13,7 @@ from edge_cil.demo.belt import EMPTY, FPS, FRAMES_PER_PART, belt_frames, write_p
 from edge_cil.evaluation import cost
 from edge_cil_runtime.classify.prediction import Prediction
 from edge_cil_runtime.errors import EdgeCilError, require
+from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.stream.sinks import Background
 from edge_cil_runtime.stream.video import AnnotatedVideo
 
@@ -31,6 +33,7 @@ def build_model(out: Path, backbone: str) -> Path:
     if any(out.glob("*")) and not (out / MARKER).exists():
         raise EdgeCilError(f"{out} holds other files; name a new folder with --out")
     model = out / "model"
+    _spare_if_changed(model)
     for made in (model, out / "photos"):
         shutil.rmtree(made, ignore_errors=True)
     out.mkdir(parents=True, exist_ok=True)
@@ -43,6 +46,15 @@ def build_model(out: Path, backbone: str) -> Path:
         edge_cil.train(model, out / "photos" / f"task{number}", tasks=1, epochs=EPOCHS, batch_size=8, **options)
     edge_cil.export(model)
     return model
+
+
+def _spare_if_changed(model: Path) -> None:
+    """Move aside a model that holds anything but what the demo put there."""
+    store = Store(model)
+    held = {(entry.name, entry.images) for entry in store.manifest().classes} if store.exists() else set()
+    if held - {(name, PHOTOS) for name in OLD + NEW}:
+        kept = next(path for number in count(1) if not (path := model.with_name(f"model-{number}")).exists())
+        click.echo(f"{model} has been taught since the last demo, so it is kept as {model.rename(kept)}.")
 
 
 def fitting_budget(model: Path) -> int:

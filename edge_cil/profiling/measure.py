@@ -2,7 +2,6 @@
 
 import logging
 import pickle
-import re
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -15,6 +14,7 @@ from time import monotonic, perf_counter, sleep
 import numpy as np
 
 from edge_cil.jetson import Jetson, Reading
+from edge_cil.profiling.memory import peak_mb
 from edge_cil.profiling.settings import ProfileSettings
 from edge_cil_runtime.backends import open_backend, open_graph
 from edge_cil_runtime.backends.base import Backend, Graph
@@ -98,7 +98,7 @@ class BackendJob:
                 paced = bench.run(pictures, captures, 1 / fps, self_paced=live and not self.settings.fps)
                 flat_out = bench.run(cycle(held) if live else pictures, captures and not live, 0)
             label = self.export.label if self.export else f"torch {backend.precision}"
-        return Measurement(label, {FLAT_OUT: flat_out, PACED: paced}, _peak_mb(), start_up, fps)
+        return Measurement(label, {FLAT_OUT: flat_out, PACED: paced}, peak_mb(), start_up, fps)
 
     def _open(self, store: Store, classifier: Classifier) -> Backend:
         network = classifier.manifest.network
@@ -121,7 +121,7 @@ class AdaptationJob:
         for _ in _ticks(self.seconds, 0, fewest=3):
             seconds = time_step(model)
             run.spans.append(Span("adaptation step", perf_counter() - seconds, seconds))
-        return Measurement("side-path", {FLAT_OUT: run}, _peak_mb())
+        return Measurement("side-path", {FLAT_OUT: run}, peak_mb())
 
 
 class _Bench:
@@ -234,13 +234,6 @@ def _captured(source: Source, name: str) -> Generator[ImageLike, None, None]:
                 raise EdgeCilError(item["message"].removesuffix("; reconnecting"))
             yield item.picture
         source = open_source(name, source.fps)
-
-
-def _peak_mb() -> float | None:
-    """Not getrusage's figure, which starts from that of the process that launched this one."""
-    status = Path("/proc/self/status")
-    peak = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
-    return int(peak[1]) / 1024 if peak else None
 
 
 def work(exchange: str) -> None:

@@ -60,8 +60,10 @@ class Trial:
         plain = Verdict(None, *map(np.array, zip(*(judge.plain or (0, 0) for judge in self._judges), strict=True)))
         margin, size = GAIN_IF_UNUSUAL if self.unusual else GAIN_OTHERWISE, len(self._judges[0].pixels)
         best, promise = plain, plain.familiarity.mean()
-        if current and not plain.beats(held := (yield from self.verdict(current)), TIE):
-            best, promise = held, held.familiarity.mean()
+        if current:
+            held = yield from self.verdict(current)
+            if held.beats(plain, 0) or (held.familiarity.mean() >= PLAUSIBLE and not plain.beats(held, TIE)):
+                best, promise = held, held.familiarity.mean()
 
         def consider(to_classes: bool, free: bool, colour: bool = False) -> Generator[None, None, None]:
             nonlocal best, promise

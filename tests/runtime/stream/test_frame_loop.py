@@ -62,6 +62,22 @@ def test_a_slow_consumer_gets_the_newest_frame_and_none_twice():
     assert taken == [-1, 5, 11, 17, 23, 29]
 
 
+def test_a_frame_that_comes_while_the_engine_is_awaited_is_the_one_taken():
+    waiting, offered = threading.Event(), threading.Event()
+
+    def camera():
+        yield Frame("", 0, 0, b"")
+        waiting.wait()
+        yield Frame("", 1, 0, b"")
+        offered.set()
+
+    def get_ready():
+        waiting.set()
+        offered.wait()
+
+    assert [frame.index for frame in newest(camera(), threading.Event(), get_ready)] == [1]
+
+
 def test_an_unplugged_camera_gives_an_event_and_is_opened_again_with_back_off(monkeypatch):
     class Capture:
         def __init__(self, *sizes):
