@@ -13,6 +13,7 @@ from edge_cil_runtime.adapt.correction import Correction
 from edge_cil_runtime.adapt.memory import Memory, Sample
 from edge_cil_runtime.adapt.steps import LEARNABLE, VARIED, Steps
 from edge_cil_runtime.adapt.trial import Trial, Verdict
+from edge_cil_runtime.adapt.watch import Watch
 from edge_cil_runtime.classify.engine import View
 from edge_cil_runtime.classify.looks import Looks, look_of
 from edge_cil_runtime.stream.frames import Shot
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 WATCH_EVERY = 4  # frames, while nothing is wrong
 WINDOW = 8  # frames behind `drift`
 DRIFTING, OVER = 5 / WINDOW, 1 / WINDOW
-UNFAMILIAR = 0.65
 SLIPPED = 0.2  # the loss of familiarity at which a correction no longer fits
 FIRST_WAIT, LONGEST_WAIT = 24, 512  # frames between trials; it doubles each time, and grows faster while none succeeds
 LEAST_SPARE = 0.1  # of a pass for each frame, so that even the tightest budget does not starve a trial
@@ -85,7 +85,7 @@ class Continual(Adaptation):
 
     def _forget(self) -> None:
         self._epoch += 1
-        self._memory = Memory()
+        self._memory, self._watch = Memory(), Watch()
         self._flags: deque[bool] = deque([False] * WINDOW, maxlen=WINDOW)
         self._strays: list[Sample] = []
         self._episode: Episode | None = None
@@ -122,7 +122,7 @@ class Continual(Adaptation):
         if self._episode:  # it may be newer than this frame's view
             drifted = view.covered or self._episode.covers(view.look, looks)
         else:
-            drifted = answer.familiarity < UNFAMILIAR or looks.is_unusual(view.look, label)
+            drifted = self._watch.has_drifted(view.look, label, answer.familiarity, looks)
         self._flags.append(drifted)
         if self._frozen:
             return
@@ -165,7 +165,7 @@ class Continual(Adaptation):
         before, self._classifier = self._classifier.manifest, self._model.classifier
         if before.embedding_key != self._classifier.manifest.embedding_key or not self._classifier.names:
             self._forget()
-        self._memory, self._strays, self._trial, self._next_trial = Memory(), [], None, 0
+        self._memory, self._watch, self._strays, self._trial, self._next_trial = Memory(), Watch(), [], None, 0
 
     def _advance_trial(self) -> None:
         if self._trial and next(self._trial, True):

@@ -12,6 +12,18 @@ BAND_CENTRES = (np.r_[0, BAND_EDGES] + np.r_[BAND_EDGES, 0.6]) / 2
 MARKED_GAIN, MARKED_NOISE = 1.6, 2.5  # factors by which two things in the same light rarely differ
 
 
+def _brightness(look: np.ndarray, wanted: np.ndarray) -> float:
+    return np.exp(wanted[:3]).sum() / np.exp(look[:3]).sum()
+
+
+def is_marked(look: np.ndarray, wanted: np.ndarray) -> bool:
+    """Whether two looks differ in brightness, contrast or noise by more than a change of subject explains."""
+    luma = (wanted - look)[3 : 3 + BANDS]
+    contrast = luma[COARSE].mean()
+    gain = max(abs(np.log(_brightness(look, wanted))), abs(contrast))
+    return gain > np.log(MARKED_GAIN) or contrast - luma[-1] > np.log(MARKED_NOISE)
+
+
 class Correction:
     def __init__(self, look: np.ndarray, wanted: np.ndarray, size: int, free: bool, colour: bool = False) -> None:
         """A free filter matches every band, and so also sharpens blur; with `colour`, it removes a cast too.
@@ -19,16 +31,12 @@ class Correction:
         Otherwise it does only what light and a sensor can: brightness, contrast, and less white noise.
         """
         change = wanted - look
-        brightness = np.exp(wanted[:3]).sum() / np.exp(look[:3]).sum()
-        self._gains = np.exp(change[:3]) if colour else brightness
+        self._gains = np.exp(change[:3]) if colour else _brightness(look, wanted)
         amplitudes, bands = look[3:].reshape(2, BANDS), change[3:].reshape(2, BANDS)
         contrast = bands[0, COARSE].mean()
         shape = bands - contrast
         # What the finest band has gained is noise, and every band has gained as much.
         noise = np.exp(2 * amplitudes[:, -1:]) * -np.expm1(2 * np.minimum(shape[:, -1:], 0))
-        self.marked = max(abs(np.log(brightness)), abs(contrast)) > np.log(MARKED_GAIN) or (
-            -shape[0, -1] > np.log(MARKED_NOISE)
-        )
         if not free:
             without_noise = np.log(np.maximum(1 - noise / np.exp(2 * amplitudes), 1e-6)) / 2
             shape = np.minimum(np.maximum(shape, without_noise), 0)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edge_cil_runtime.adapt.correction import Correction
+from edge_cil_runtime.adapt.correction import Correction, is_marked
 from edge_cil_runtime.adapt.memory import Memory
+from edge_cil_runtime.adapt.watch import share_a_shift
 from edge_cil_runtime.classify.classifier import Classifier
 from edge_cil_runtime.classify.unknowns import THRESHOLD
 
@@ -50,6 +51,9 @@ class Trial:
         self.look = memory.look()
         self.general_look = classifier.looks.means.mean(0)
         self.unusual = np.mean([classifier.looks.is_unusual(one.look, one.label) for one in memory.samples]) > 0.5
+        self._shifted = self.unusual or share_a_shift(
+            [(one.look, one.label) for one in memory.samples], classifier.looks
+        )
 
     def search(self, current: Correction | None, adopt: Callable[[Verdict], None]) -> Generator[None, None, Verdict]:
         """`adopt` gets each new best at once, so that recovery does not wait for the last candidate."""
@@ -58,7 +62,7 @@ class Trial:
                 judge.plain = self._judge(judge.pixels, None)
                 yield
         plain = Verdict(None, *map(np.array, zip(*(judge.plain or (0, 0) for judge in self._judges), strict=True)))
-        margin, size = GAIN_IF_UNUSUAL if self.unusual else GAIN_OTHERWISE, len(self._judges[0].pixels)
+        margin, size = GAIN_IF_UNUSUAL if self._shifted else GAIN_OTHERWISE, len(self._judges[0].pixels)
         best, promise = plain, plain.familiarity.mean()
         if current:
             held = yield from self.verdict(current)
@@ -70,11 +74,11 @@ class Trial:
             own_look = np.mean([judge.look for judge in self._judges], axis=0)
             look, wanted = (own_look, self.look_of(best)) if to_classes else (self.look, self.general_look)
             correction = Correction(look, wanted, size, free, colour)
-            physical = not free and correction.marked
+            physical = not free and is_marked(look, wanted)
             found = yield from self.verdict(correction, judges=slice(FIRST_JUDGES))
             promise = max(promise, found.familiarity.mean())
             # Several classes whose looks have all moved markedly are evidence enough, where familiarity cannot tell.
-            evident = physical and self.unusual and best is plain
+            evident = physical and self._shifted and best is plain
             gain = found.familiarity.mean() - best.familiarity[:FIRST_JUDGES].mean()
             if (gain <= 0 and not evident) or not (physical or found.familiarity.max() >= THRESHOLD):
                 return

@@ -14,7 +14,8 @@ from edge_cil.corruptions import parse_corruption
 from edge_cil.demo.belt import write_photos
 from edge_cil_runtime.adapt import continual, steps
 from edge_cil_runtime.adapt.correction import Correction
-from edge_cil_runtime.classify.looks import from_planes, look_of, to_planes
+from edge_cil_runtime.adapt.watch import Watch
+from edge_cil_runtime.classify.looks import LOOK_SIZE, fit_looks, from_planes, look_of, to_planes
 from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.stream.sources import picture_source
 from tests import stored
@@ -78,6 +79,22 @@ def test_a_correction_measured_on_some_pictures_restores_another(belt, shift):
     restored = Correction(*looks, 224, free=True, colour=True)(shifted[0])
     before, after = (np.square(pixels - originals[0].astype(float)).mean() for pixels in (shifted[0], restored))
     assert after < 0.6 * before
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_shift_too_mild_for_one_frame_is_seen_in_several_classes_but_not_in_one(seed):
+    random, labels = np.random.default_rng(seed), np.repeat(range(16), 30)
+    contrast = np.r_[np.zeros(3), np.ones(LOOK_SIZE - 3)]
+    usual = random.normal(0, 0.1, (len(labels), LOOK_SIZE)) + random.normal(0, 0.35, (len(labels), 1)) * contrast
+    looks = fit_looks(usual, labels)
+
+    def drifted(rows, shift):
+        watch = Watch()
+        return [watch.has_drifted(usual[row] + shift * contrast, labels[row], 1, looks) for row in rows][-4:]
+
+    one_of_each, one_class = range(0, len(labels), 30), range(16)
+    assert all(drifted(one_of_each, np.log(0.4)))
+    assert not any(drifted(one_of_each, 0) + drifted(one_class, np.log(0.4)))
 
 
 def test_a_clean_stream_gets_exactly_the_frozen_answers(loaded, belt):
