@@ -11,8 +11,8 @@ import numpy as np
 from edge_cil_runtime.adapt.base import NO_TORCH, Adaptation
 from edge_cil_runtime.adapt.correction import Correction
 from edge_cil_runtime.adapt.memory import Memory, Sample
-from edge_cil_runtime.adapt.steps import LEARNABLE, VARIED, Steps
-from edge_cil_runtime.adapt.trial import Trial, Verdict
+from edge_cil_runtime.adapt.steps import VARIED, Steps
+from edge_cil_runtime.adapt.trial import PLAUSIBLE, Trial, Verdict
 from edge_cil_runtime.adapt.watch import Watch
 from edge_cil_runtime.classify.engine import View
 from edge_cil_runtime.classify.looks import Looks, look_of
@@ -152,7 +152,9 @@ class Continual(Adaptation):
             return
         (look, familiarity), looks = self._tried, self._classifier.looks
         working = self._episode and sample.familiarity > familiarity - SLIPPED
-        moved = looks.distance(sample.look, look) > looks.limit and not working
+        # A new light makes frames like each other; a run of unlike things does not, and earns no new trial.
+        apart = looks.distance(sample.look, self._strays[-1].look) if self._strays else 0
+        moved = looks.distance(sample.look, look) > max(float(looks.limit), apart) and not working
         self._strays = [*self._strays, sample] if moved else []
         if len(self._strays) >= DRIFTING * WINDOW:
             self._memory, self._tried, self._next_trial, self._wait = Memory(), None, 0, FIRST_WAIT
@@ -184,7 +186,7 @@ class Continual(Adaptation):
             self.notices.append({"event": "adaptation_rolled_back", "message": message})
         # With no correction to gain from, a drift is still one that LayerNorm may answer.
         can_step = self._steps.possible(self._classifier)
-        if best.correction or (can_step and trial.unusual and best.familiarity.mean() >= LEARNABLE):
+        if best.correction or (can_step and trial.unusual and best.familiarity.mean() >= PLAUSIBLE):
             adopt(best)
         else:
             self._episode = None

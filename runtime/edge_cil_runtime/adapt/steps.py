@@ -8,6 +8,7 @@ import numpy as np
 
 from edge_cil_runtime.adapt.correction import Correction
 from edge_cil_runtime.adapt.memory import Memory, Sample
+from edge_cil_runtime.adapt.trial import PLAUSIBLE
 from edge_cil_runtime.adapt.worker import Worker
 from edge_cil_runtime.backends import is_installed
 from edge_cil_runtime.classify.classifier import Classifier
@@ -49,7 +50,7 @@ class Steps:
         """Start a step, if one is due and safe."""
         if not self.available or self._worker.busy or frame < self._due or self._taken >= MAX_STEPS:
             return False
-        if memory.variety() < VARIED or memory.familiarity() >= RECOVERED:
+        if memory.variety() < VARIED or not PLAUSIBLE <= memory.familiarity() < RECOVERED:
             return False
         batch = memory.one_of_each(BATCH, LEARNABLE, np.random.default_rng(self._taken))
         if len(batch) < VARIED:

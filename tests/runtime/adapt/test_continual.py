@@ -122,11 +122,12 @@ def test_one_class_in_the_dark_does_not_absorb_the_others(loaded, belt):
     assert np.mean([a.top[0].label == name for a, (_, name) in zip(answers[80:], items[80:], strict=True)]) >= 0.8
 
 
-def test_unknown_things_are_not_learned(loaded, shared_data):
+def test_unknown_things_are_not_learned(loaded, shared_data, stepping):
     paths = sorted((shared_data / "trashnet" / "test").glob("*/*"))[::3]
     answers = list(stream_of(loaded, [(path, None) for path in paths]))
     assert {one.label for one in answers} == {None}
     assert max(one.drift for one in answers) > 0.5
+    assert "adapting" not in {one.adaptation for one in answers}
 
 
 @pytest.mark.parametrize("defect", ["scratched", "another part"])
