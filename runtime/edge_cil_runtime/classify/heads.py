@@ -8,6 +8,7 @@ import numpy as np
 from edge_cil_runtime.model.store import Arrays
 
 SHRINKAGE = 0.25  # the identity's least share of the covariance
+MANY_PHOTOS = 1600  # beyond this many, that share falls as the covariance's sampling error does
 PRIOR_PHOTOS = 100  # with this many photos, the measured covariance gets half of its full share
 LIFT = 0.5
 
@@ -64,7 +65,8 @@ class Head:
 def whitened_head(means: np.ndarray, scatter: np.ndarray, freedom: int) -> Head:
     """From the class means and within-class scatter of unit embeddings, and the scatter's degrees of freedom."""
     width = means.shape[1]
-    share = (1 - SHRINKAGE) * freedom / (freedom + PRIOR_PHOTOS)
+    shrinkage = SHRINKAGE * (MANY_PHOTOS / max(freedom, MANY_PHOTOS)) ** 0.5
+    share = (1 - shrinkage) * freedom / (freedom + PRIOR_PHOTOS)
     covariance = scatter * np.float32(share * width / max(np.trace(scatter), 1e-6))
     covariance[np.diag_indices(width)] += 1 - share
     whitening = np.linalg.inv(np.linalg.cholesky(covariance))

@@ -8,7 +8,7 @@ import edge_cil
 from edge_cil_runtime.classify import classifier as scoring
 from edge_cil_runtime.classify.budget import WINDOW, PassCost
 from edge_cil_runtime.classify.fitting import FOLDS, fit_head
-from edge_cil_runtime.classify.heads import softmax
+from edge_cil_runtime.classify.heads import softmax, whitened_head
 from edge_cil_runtime.classify.looks import LOOK_SIZE
 from edge_cil_runtime.model.photos import Photos
 from edge_cil_runtime.model.store import Store
@@ -39,6 +39,12 @@ def test_a_class_midway_between_two_others_is_recognised():
     head = fit_head(clusters(random, centres, 30, 0.3), whiten=True).head
     for label, new in enumerate(clusters(random, centres, 100, 0.3)):
         assert (head.cosines(new).argmax(1) == label).mean() > 0.95
+
+
+def test_many_photos_whiten_more_than_fewer_with_the_same_covariance():
+    means, covariance = np.eye(2, dtype=np.float32), np.diag(np.float32([1, 0.001]))
+    some, many = (whitened_head(means, photos * covariance, photos).whitening[1, 1] for photos in (1600, 10_000))
+    assert (some**-2, many**-2) == pytest.approx((0.3, 0.11), abs=0.01)
 
 
 def test_confidence_matches_accuracy_on_new_points():
