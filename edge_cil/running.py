@@ -118,7 +118,7 @@ def _attach_sinks(stream: Stream, outputs: OutputSettings) -> None:
         log.info("publishing under %s", mqtt.topic)
     kind = stream.source.kind  # a camera's records cannot be made again, so a restart adds to them
     lines = JsonLines(outputs.jsonl, append=kind == "camera") if outputs.jsonl else Labels(photos=kind == "folder")
-    stream.sinks.append(Background(lines, stream.live, backlog=2000, pictures=False))
+    stream.sinks.append(Background(lines, stream.live, backlog=2000))
 
 
 @contextmanager

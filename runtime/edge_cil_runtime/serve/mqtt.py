@@ -66,6 +66,8 @@ class Broker:
 class Mqtt(Sink):
     """paho's own thread does all the talking, so a broker that is slow or away costs the frame loop nothing."""
 
+    needs_pictures = False
+
     def __init__(self, url: str, stream: Stream, ca_file: str | None = None) -> None:
         """A broker that is away is waited for. One that refuses the first connection is an error."""
         super().__init__()

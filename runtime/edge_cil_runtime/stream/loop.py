@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("edge_cil")
 
 AHEAD = 8  # frames of a file in flight; the same on every machine, so that adaptation repeats
+LONGEST_PAUSE = 2  # passes that adaptation gets after a frame; more would cost frames and hardly speed it up
 WATCH_INTERVAL = 0.2  # seconds between looks for a new revision
 
 Roi = tuple[float, float, float, float]
@@ -49,6 +50,7 @@ class Stream:
         self.live = source.is_live(settings.realtime)
         self._roi = roi
         self._stop = Event()
+        self._keeps_pictures = True
         self._expected = 0  # the next frame's index, if none is dropped
         self._notices: list[Notice] = []
         self._unreadable: dict[str, None] = {}  # each once, though a looped source repeats them
@@ -70,11 +72,12 @@ class Stream:
             self._stillness.expire()
 
     def __iter__(self) -> Iterator[Prediction]:
-        return (prediction for _, prediction in self.results())
+        return (prediction for _, prediction in self.results(pictures=False))
 
-    def results(self) -> Iterator[tuple[Shot, Prediction]]:
+    def results(self, pictures: bool = True) -> Iterator[tuple[Shot, Prediction]]:
         """Unreadable files do not stop a folder; they are raised together at its end."""
         engine = self.model.warm_up(self.parallel)
+        self._keeps_pictures = pictures or any(sink.needs_pictures for sink in self.sinks)
         with ExitStack() as stack:
             for sink in self.sinks:
                 stack.enter_context(closing(sink))
@@ -99,7 +102,8 @@ class Stream:
                 answered = perf_counter()
                 yield shot, prediction
                 if self.live:
-                    spare = self.model.budget - shot.seconds if self.model.budget else engine.cost.typical
+                    budget, single = self.model.budget, engine.cost.typical
+                    spare = min(budget - shot.seconds, LONGEST_PAUSE * single) if budget else single
                     self.adaptation.rest(spare - (perf_counter() - answered))
             self._pass_on_notices()
         if self._unreadable:
@@ -141,24 +145,27 @@ class Stream:
             yield shot
 
     def _prepare(self, shot: Shot) -> Shot:
-        if shot.reused:
-            return shot
-        started, picture = perf_counter(), shot.frame.picture
-        preprocessing = self.model.classifier.manifest.network.preprocessing
+        started = perf_counter()
         try:
-            if isinstance(picture, np.ndarray):
-                image = open_image(_crop(picture, shot.region))
-            elif self._roi or shot.region:
-                image = open_image(picture)
-                shot.region = shot.region or Region.of(self._roi or (0, 0, 1, 1), image.size)
-                image = image.crop(shot.region.box(image.size))
-            else:
-                image = decode(picture, preprocessing)
-            shot.pixels = to_pixels(image, preprocessing)
+            shot.pixels = None if shot.reused else self._pixels(shot)
         except EdgeCilError as error:
             shot.error = error
+        if not self._keeps_pictures:  # eight 4K frames in flight would hold 200 MB
+            shot.frame = replace(shot.frame, picture=b"")
         shot.seconds += perf_counter() - started
         return shot
+
+    def _pixels(self, shot: Shot) -> np.ndarray:
+        picture, preprocessing = shot.frame.picture, self.model.classifier.manifest.network.preprocessing
+        if isinstance(picture, np.ndarray):
+            image = open_image(_crop(picture, shot.region))
+        elif self._roi or shot.region:
+            image = open_image(picture)
+            shot.region = shot.region or Region.of(self._roi or (0, 0, 1, 1), image.size)
+            image = image.crop(shot.region.box(image.size))
+        else:
+            image = decode(picture, preprocessing)
+        return to_pixels(image, preprocessing)
 
     def _answer(self, shot: Shot) -> Shot:
         if shot.view:

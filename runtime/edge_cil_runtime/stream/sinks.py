@@ -20,6 +20,8 @@ CLOSE_WAIT = 5.0  # seconds that a stalled sink may hold up the end of a live ru
 class Sink:
     """Called on the frame loop's thread, so it must be quick, or be wrapped in `Background`."""
 
+    needs_pictures = True  # where no sink does, a frame's picture is let go as soon as it has been scaled
+
     def __init__(self) -> None:
         self.notices: list[Notice] = []  # its own, which the loop takes away
 
@@ -35,6 +37,8 @@ class Sink:
 
 class Lines(Sink):
     """A file, or - for standard output, that only ever holds whole lines."""
+
+    needs_pictures = False
 
     def __init__(self, path: str, append: bool = False) -> None:
         super().__init__()
@@ -73,10 +77,10 @@ class JsonLines(Lines):
 class Background(Sink):
     """Runs a sink on its own thread. Behind a live source it drops what it cannot take, and outlives its errors."""
 
-    def __init__(self, sink: Sink, live: bool, backlog: int, pictures: bool = True, quiet: bool = False) -> None:
-        """Without `pictures`, the backlog holds no frames, and so can be long. A `quiet` one drops without a word."""
+    def __init__(self, sink: Sink, live: bool, backlog: int, quiet: bool = False) -> None:
+        """If the sink needs no pictures, the backlog can be long. A `quiet` one drops without a word."""
         super().__init__()
-        self._sink, self._live, self._pictures = sink, live, pictures
+        self._sink, self._live, self.needs_pictures = sink, live, sink.needs_pictures
         self._calls: Queue[tuple[Callable[..., None], tuple[Any, ...]] | None] = Queue(backlog)
         self._error: Exception | None = None
         self._dropping = quiet
@@ -85,7 +89,7 @@ class Background(Sink):
         self._thread.start()
 
     def answer(self, shot: Shot, prediction: Prediction) -> None:
-        self._offer(self._sink.answer, shot if self._pictures else None, prediction)
+        self._offer(self._sink.answer, shot if self.needs_pictures else None, prediction)
 
     def notice(self, notice: Notice) -> None:
         self._offer(self._sink.notice, notice)

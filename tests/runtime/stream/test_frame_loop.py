@@ -14,6 +14,7 @@ from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.stream import sinks, sources
 from edge_cil_runtime.stream.frames import Frame, Source
 from edge_cil_runtime.stream.live import newest
+from edge_cil_runtime.stream.loop import AHEAD
 from edge_cil_runtime.stream.sinks import Background, Sink
 from tests.rig import StandInCamera, running, until
 
@@ -161,6 +162,19 @@ def test_a_stalled_sink_holds_up_no_frame_and_keeps_few(exported, photos, monkey
     assert sum(shot() is not None for shot in shots) <= 12
     assert (len(healthy.frames), healthy.events, stalled.frames) == (200, ["sink_behind"], [])
     stalled.gate.set()
+
+
+def test_a_videos_frames_are_let_go_once_scaled(exported):
+    def read(_):
+        for index in range(40):
+            picture = np.full((64, 64, 3), 5 * index, np.uint8)
+            pictures.append(weakref.ref(picture))
+            yield Frame("clip", index, index / 10, picture)
+
+    pictures = []
+    with edge_cil.load(exported) as model:
+        held = [sum(one() is not None for one in pictures) for _ in model.stream(Source("clip", "video", 10, read))]
+    assert max(held) <= AHEAD // 2 + 2
 
 
 def test_a_failing_sink_is_reported_and_a_live_stream_goes_on(exported, photos):
