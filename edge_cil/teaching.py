@@ -6,6 +6,7 @@ import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.settings import LoadSettings, StreamSettings
 from edge_cil_runtime.stream.frames import Frame, Region, Source
 from edge_cil_runtime.stream.loop import Roi
+from edge_cil_runtime.stream.regions import kept_region
 from edge_cil_runtime.stream.sources import open_source
 from edge_cil_runtime.teach.burst import best_frames
 from edge_cil_runtime.teach.editor import read_photos
@@ -62,6 +64,8 @@ def teach(
         model = stack.enter_context(Model(folder, loading))
         model.warm_up()
         if source:
+            if not roi and (region := kept_region(store, source)):
+                roi = astuple(region)
             photos = _film(source, seconds, roi, model.classifier.manifest.network.preprocessing)
         return model.teach(name, photos, dry_run)
 

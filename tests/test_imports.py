@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from edge_cil_runtime.errors import how_to_install
 from tests.stored import copy_stored, write_pictures
 
 ROOT = Path(__file__).parents[1]
@@ -75,3 +76,20 @@ def test_without_torch_a_video_runs_and_a_mistyped_model_is_named(tmp_path, vide
     assert result.returncode == 0 and result.stdout.count('"frame"') == 48, result.stderr
     result = run("teach", tmp_path / "shpo", "pink", write_pictures(tmp_path / "photos", "pink"))
     assert result.returncode == 1 and "shpo is not a model, and to create one this needs the train" in result.stderr
+
+
+def test_without_openvino_a_model_runs_on_onnxruntime_or_names_the_extra(model, photos):
+    def predict(*options):
+        script = "import sys; sys.modules.update(torch=None, openvino=None); from edge_cil.cli import main; main()"
+        command = [sys.executable, "-c", script, "predict", model, photos / "first/gear/000.jpg", *options]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    assert "\tgear\t" in predict().stdout
+    assert "-m pip install 'edge-cil[openvino]'" in predict("--backend", "openvino").stderr
+    (model / "exports/onnxruntime.json").unlink()
+    assert "-m pip install 'edge-cil[openvino]'" in predict().stderr
+
+
+def test_a_jetson_is_never_told_to_replace_its_torch_or_opencv(monkeypatch):
+    monkeypatch.setattr("platform.release", lambda: "5.15.148-tegra")
+    assert ["pip" in how_to_install(extra) for extra in ("train", "camera", "serve")] == [False, False, True]

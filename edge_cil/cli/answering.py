@@ -13,6 +13,7 @@ from edge_cil.cli.options import (
     print_table,
     roi_option,
     settings_options,
+    source_option,
 )
 from edge_cil.settings import EvalSettings, OutputSettings
 from edge_cil_runtime.errors import EdgeCilError
@@ -50,7 +51,7 @@ def predict(model: str, paths: tuple[str, ...], as_json: bool, loading: dict[str
 @click.command()
 @model_argument
 @camera_option
-@click.option("--source", metavar="VIDEO|FOLDER|URL|PIPELINE", help="A file, folder, stream or GStreamer pipeline.")
+@source_option("A file, folder, stream or GStreamer pipeline.")
 @click.option("--loop", is_flag=True, help="Start the video or folder again when it ends.")
 @roi_option
 @load_options

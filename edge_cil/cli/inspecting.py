@@ -8,7 +8,15 @@ from typing import Any
 
 import click
 
-from edge_cil.cli.options import camera_option, json_option, model_argument, print_json, print_table, settings_options
+from edge_cil.cli.options import (
+    camera_option,
+    json_option,
+    model_argument,
+    print_json,
+    print_table,
+    settings_options,
+    source_option,
+)
 from edge_cil.profiling.settings import ProfileSettings
 from edge_cil_runtime.errors import EdgeCilError
 
@@ -18,7 +26,7 @@ OUTPUT = click.Path(dir_okay=False, path_type=Path)
 @click.command()
 @model_argument
 @camera_option
-@click.option("--source", metavar="VIDEO|FOLDER|URL|PIPELINE", help="Real frames, instead of drawn ones.")
+@source_option("Real frames, instead of drawn ones.")
 @settings_options(ProfileSettings, "options")
 @json_option
 @click.option("--html", type=OUTPUT, help="Write a report with plots here.")

@@ -1,6 +1,9 @@
 """Options made from the settings classes, and those that several commands share."""
 
 import json
+import os
+import re
+import sys
 from collections.abc import Callable
 from dataclasses import fields
 from functools import wraps
@@ -62,6 +65,18 @@ def _parse_roi(_context: click.Context, _parameter: click.Parameter, text: str |
     return (x, y, width, height) if text else None
 
 
+def _parse_source(_context: click.Context, _parameter: click.Parameter, name: str | None) -> str | None:
+    """NVIDIA's camera library prints to standard output. That goes to the log, and the results keep a copy of it."""
+    if name and re.search(r"(?i)^csi:|nvarguscamerasrc", name):
+        sys.stdout = os.fdopen(os.dup(1), "w", errors="backslashreplace")
+        os.dup2(2, 1)
+    return name
+
+
+def source_option(help: str) -> Callable[[Command], Command]:
+    return click.option("--source", metavar="VIDEO|FOLDER|URL|PIPELINE", callback=_parse_source, help=help)
+
+
 roi_option = click.option(
     "--roi", metavar="X,Y,W,H", callback=_parse_roi, help="The part of the frame to look at, in pixels or in shares."
 )
@@ -69,7 +84,7 @@ camera_option = click.option(
     "--camera",
     is_flag=False,
     flag_value="0",
-    callback=lambda _context, _parameter, name: int(name) if name and name.isdecimal() else name,
+    callback=lambda *given: int(name) if (name := _parse_source(*given)) and name.isdecimal() else name,
     metavar="[0|/dev/video2|csi:0]",
     help="A camera; the first by default.",
 )

@@ -17,7 +17,7 @@ from edge_cil.jetson import Jetson
 from edge_cil_runtime.backends import cpu_name, is_installed
 from edge_cil_runtime.backends.tensorrt.device import open_device
 from edge_cil_runtime.backends.tensorrt.library import load_tensorrt
-from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.errors import EdgeCilError, how_to_install
 from edge_cil_runtime.stream.cameras import GSTREAMER_CURE, has_gstreamer
 
 OLDEST_L4T = (36, 4)  # JetPack 6.1, the first with TensorRT 10.3
@@ -74,8 +74,8 @@ def _board(jetson: Jetson) -> Iterator[Finding]:
 
 
 def _opencv(jetson: Jetson | None) -> Iterator[Finding]:
-    install = "sudo apt install python3-opencv" if jetson else "pip install '.[camera]'"
-    cv2 = _import("cv2", f"cameras and videos need it: {install}")
+    install = "run: sudo apt install python3-opencv" if jetson else how_to_install("camera")
+    cv2 = _import("cv2", f"cameras and videos need it; {install}")
     if isinstance(cv2, Finding):
         yield cv2
     elif not has_gstreamer():
@@ -96,6 +96,8 @@ def _cpu_engines() -> Iterator[Finding]:
         if name == "onnxruntime" or is_installed(name):
             module = _import(name, f"run: pip install --force-reinstall --no-deps {name}")
             yield module if isinstance(module, Finding) else Finding("ok", name, module.__version__)
+        elif "vnni" in cpu_name():
+            yield Finding("note", name, f"not installed, though it suits this CPU; {how_to_install(name)}")
     places = {(one.metadata["Name"], str(one.locate_file(""))) for one in distributions()}
     if any(name == "onnxruntime-gpu" and ("onnxruntime", place) in places for name, place in places):
         yield Finding("fail", "onnxruntime", "it and onnxruntime-gpu overwrite each other; uninstall both, install one")
@@ -111,7 +113,7 @@ def _tensorrt(jetson: Jetson | None) -> Finding:
             no_gpu = "; check the driver, and on a Jetson that you are in the video and render groups"
             return Finding("fail", "tensorrt", str(error).replace("; run: edge-cil doctor", no_gpu))
     if not jetson:
-        return Finding("note", "tensorrt", "not installed; with an NVIDIA GPU, run: pip install '.[tensorrt]'")
+        return Finding("note", "tensorrt", f"not installed; with an NVIDIA GPU, {how_to_install('tensorrt')}")
     if not any(jetson.root.glob("usr/lib/python3*/dist-packages/tensorrt")):
         return Finding(
             "fail", "tensorrt", "not installed; it comes from apt, never pip: sudo apt install nvidia-jetpack"
@@ -122,8 +124,8 @@ def _tensorrt(jetson: Jetson | None) -> Finding:
 
 
 def _torch(jetson: Jetson | None) -> Finding:
-    cure = JETSON_TORCH if jetson else "pip install '.[train]'"
-    torch = _import("torch", f"only training and adaptation need it: {cure}")
+    cure = JETSON_TORCH if jetson else how_to_install("train")
+    torch = _import("torch", f"only training and adaptation need it; {cure}")
     if isinstance(torch, Finding):
         return torch
     try:

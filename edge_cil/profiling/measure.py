@@ -20,7 +20,7 @@ from edge_cil_runtime.backends import open_backend, open_graph
 from edge_cil_runtime.backends.base import Backend, Graph
 from edge_cil_runtime.backends.proof import prove
 from edge_cil_runtime.classify.classifier import Classifier
-from edge_cil_runtime.classify.preprocess import load_pixels
+from edge_cil_runtime.classify.preprocess import enough_side, load_pixels
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import ImageLike
 from edge_cil_runtime.loaded import Model
@@ -29,6 +29,7 @@ from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.probes import probe_pictures
 from edge_cil_runtime.settings import LoadSettings, StreamSettings
 from edge_cil_runtime.stream.frames import Frame, Source
+from edge_cil_runtime.stream.opencv import halved
 from edge_cil_runtime.stream.sources import open_source
 
 FLAT_OUT, PACED = "flat out", "camera rate"
@@ -82,7 +83,7 @@ class BackendJob:
         store = Store(self.folder)
         classifier = Classifier(store.manifest(), store.get)
         with closing(self._open(store, classifier)) as backend:
-            bench = _Bench(backend, classifier, self.settings, self.jetson)
+            bench = _Bench(backend, classifier, self.settings, self.jetson, has_source=self.source is not None)
             bench.answer(Run(), probe_pictures(backend.network.preprocessing.size)[0])
             start_up = monotonic() - launched
             source = None if self.source is None else open_source(self.source, StreamSettings.fps)
@@ -126,9 +127,15 @@ class AdaptationJob:
 
 class _Bench:
     def __init__(
-        self, backend: Backend, classifier: Classifier, settings: ProfileSettings, jetson: Jetson | None
+        self,
+        backend: Backend,
+        classifier: Classifier,
+        settings: ProfileSettings,
+        jetson: Jetson | None,
+        has_source: bool,
     ) -> None:
         self.backend, self.classifier, self.settings, self.jetson = backend, classifier, settings, jetson
+        self.has_source, self.preprocessing = has_source, backend.network.preprocessing
 
     def answer(self, run: Run, picture: ImageLike) -> np.ndarray:
         """One frame, with the adapter passes that its method asks for. Returns its pixels."""
@@ -143,7 +150,9 @@ class _Bench:
 
         with run.timing("frame"):
             with run.timing("preprocess"):
-                pixels = load_pixels(picture, self.backend.network.preprocessing)
+                if self.has_source and isinstance(picture, np.ndarray):
+                    picture = halved(picture, enough_side(self.preprocessing))
+                pixels = load_pixels(picture, self.preprocessing)
             with run.timing("first pass"):
                 [embedding] = self.backend.embed(pixels, classifier.norms, [classifier.first_adapter])
             start = perf_counter()

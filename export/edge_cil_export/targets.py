@@ -82,7 +82,7 @@ def _for_onnxruntime(vit: ViT, norms: np.ndarray, precision: Precision, feeds: S
 
 
 def _for_openvino(vit: ViT, norms: np.ndarray, precision: Precision, feeds: Sequence[Feed]) -> Files:
-    openvino = require("openvino", "train")
+    openvino = require("openvino", "openvino")
 
     graph, network = trace_graph(vit, norms), vit.network
     model = openvino.Core().read_model(graph.SerializeToString(), b"")

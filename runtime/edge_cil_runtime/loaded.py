@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
 from edge_cil_runtime.adapt import create_adaptation
 from edge_cil_runtime.backends import open_backend
 from edge_cil_runtime.classify.classifier import Answer, Classifier
@@ -118,11 +116,10 @@ class Model:
         deadline = None if self.budget is None else started + self.budget
         return self._engine(state, parallel).answer(state.classifier, view, self.settings.top_k, deadline)
 
-    def embed(self, pixels: np.ndarray, norms: np.ndarray | None = None) -> np.ndarray:
-        """One first pass, on whichever engine is loaded."""
+    def loaded_engine(self) -> Engine:
+        """Whichever is loaded already, for the odd pass that is not worth a second one."""
         state = self._state
-        classifier, engine = state.classifier, self._engine(state, min(state.engines, default=False))
-        return engine.embed(pixels, classifier.norms if norms is None else norms, [classifier.first_adapter])[0]
+        return self._engine(state, min(state.engines, default=False))
 
     def describe(self, answer: Answer, source: str, seconds: float) -> Prediction:
         return Prediction.of(answer, source, self.settings.top_k, seconds, self.settings.budget_ms)
@@ -161,11 +158,12 @@ class Model:
     def _start_engine(self, classifier: Classifier, parallel: bool) -> Engine:
         network = classifier.manifest.network
         engine = Engine(open_backend(self.store, network, classifier.norms, self.settings.backend, parallel))
-        pixels = probe_pictures(network.preprocessing.size)[0]
-        for _ in range(TIMED_PASSES if self.budget else 1):
-            engine.embed(pixels, classifier.norms, [classifier.first_adapter])
-        if self.budget and engine.cost.typical > self.budget:
-            log.warning("%s", _over_budget(engine, self.budget))
+        if self.budget:
+            pixels = probe_pictures(network.preprocessing.size)[0]
+            for _ in range(TIMED_PASSES):
+                engine.embed(pixels, classifier.norms, [classifier.first_adapter])
+            if engine.cost.typical > self.budget:
+                log.warning("%s", _over_budget(engine, self.budget))
         return engine
 
 

@@ -8,7 +8,7 @@ PROBES = 4
 def probe_pictures(size: int) -> np.ndarray:
     """[PROBES, size, size, 3]: overlapping discs of many sizes, which excite a network much as photos do."""
     random = np.random.RandomState(0)  # numpy never changes this generator's sequence
-    rows, columns = np.mgrid[:size, :size]
+    rows, columns = np.ogrid[:size, :size]
     pictures = np.empty((PROBES, size, size, 3), np.uint8)
     for index, picture in enumerate(pictures):
         tint = random.randint(0, 128, 3)

@@ -11,7 +11,8 @@ import numpy as np
 from edge_cil_runtime.adapt.base import NO_TORCH, Adaptation
 from edge_cil_runtime.adapt.correction import Correction
 from edge_cil_runtime.adapt.memory import Memory, Sample
-from edge_cil_runtime.adapt.steps import VARIED, Steps
+from edge_cil_runtime.adapt.schedule import Schedule
+from edge_cil_runtime.adapt.steps import Steps
 from edge_cil_runtime.adapt.trial import PLAUSIBLE, Trial, Verdict
 from edge_cil_runtime.adapt.watch import Watch
 from edge_cil_runtime.classify.engine import View
@@ -25,7 +26,6 @@ WATCH_EVERY = 4  # frames, while nothing is wrong
 WINDOW = 8  # frames behind `drift`
 DRIFTING, OVER = 5 / WINDOW, 1 / WINDOW
 SLIPPED = 0.2  # the loss of familiarity at which a correction no longer fits
-FIRST_WAIT, LONGEST_WAIT = 24, 512  # frames between trials; it doubles each time, and grows faster while none succeeds
 LEAST_SPARE = 0.1  # of a pass for each frame, so that even the tightest budget does not starve a trial
 UNCHECKED = 128  # frames at most from a step to the trial that checks it
 WITHIN = 0.3  # of the way from the usual look to the drift's; under half, since a drift that is on tends to go on
@@ -85,13 +85,12 @@ class Continual(Adaptation):
 
     def _forget(self) -> None:
         self._epoch += 1
-        self._memory, self._watch = Memory(), Watch()
+        self._memory, self._watch, self._schedule = Memory(), Watch(), Schedule()
         self._flags: deque[bool] = deque([False] * WINDOW, maxlen=WINDOW)
         self._strays: list[Sample] = []
         self._episode: Episode | None = None
         self._trial: Iterator[None] | None = None
         self._tried: tuple[np.ndarray, float] | None = None  # the last trial's look, and the familiarity it reached
-        self._next_trial, self._wait = 0, FIRST_WAIT
         self._steps.drop()
 
     def _view(self, shot: Shot) -> View:
@@ -101,7 +100,7 @@ class Continual(Adaptation):
         assert pixels is not None
         self._number += 1
         suspicious = self.drift > 0 and (self._tried is None or self._strays)
-        acting = episode and (episode.correction or norms is not None or self._memory.variety() > VARIED / 2)
+        acting = episode and (episode.correction or self._steps.within_reach(self._memory))
         if not self._classifier.names or not (acting or suspicious or self._number % WATCH_EVERY == 0):
             return View(pixels)
         look = look_of(pixels)
@@ -135,15 +134,15 @@ class Continual(Adaptation):
         if self._episode and self.drift <= OVER:
             return self._forget()
         if not self._episode and self.drift == 0 and not self._trial:
-            self._memory, self._wait = Memory(), FIRST_WAIT
-            self._next_trial = min(self._next_trial, self._number + FIRST_WAIT)
+            self._memory = Memory()
+            self._schedule.calm_at(self._number)
         enough = self.drift >= DRIFTING and len(self._memory.samples) >= DRIFTING * WINDOW
-        if enough and not self._trial and self._number >= self._next_trial:
+        if enough and not self._trial and self._number >= self._schedule.due:
             self._trial = self._try()
         while self._trial and not self._live:
             self._advance_trial()
         if self._episode and self._steps.take(self._memory, self._episode.correction, self._classifier, self._number):
-            self._next_trial = min(self._next_trial, self._number + UNCHECKED)
+            self._schedule.no_later_than(self._number + UNCHECKED)
 
     def _remember(self, sample: Sample) -> None:
         """When the look moves on from the last one tried, start afresh, unless the correction still does its job."""
@@ -157,7 +156,7 @@ class Continual(Adaptation):
         moved = looks.distance(sample.look, look) > max(float(looks.limit), apart) and not working
         self._strays = [*self._strays, sample] if moved else []
         if len(self._strays) >= DRIFTING * WINDOW:
-            self._memory, self._tried, self._next_trial, self._wait = Memory(), None, 0, FIRST_WAIT
+            self._memory, self._tried, self._schedule = Memory(), None, Schedule()
             self._steps.renew()
             while self._strays:
                 self._memory.add(self._strays.pop(0))
@@ -167,14 +166,15 @@ class Continual(Adaptation):
         before, self._classifier = self._classifier.manifest, self._model.classifier
         if before.embedding_key != self._classifier.manifest.embedding_key or not self._classifier.names:
             self._forget()
-        self._memory, self._watch, self._strays, self._trial, self._next_trial = Memory(), Watch(), [], None, 0
+        self._memory, self._watch, self._strays, self._trial = Memory(), Watch(), [], None
+        self._schedule.no_later_than(self._number)
 
     def _advance_trial(self) -> None:
         if self._trial and next(self._trial, True):
             self._trial = None
 
     def _try(self) -> Iterator[None]:
-        trial = Trial(self._memory, self._classifier, self._model.embed)
+        trial = Trial(self._memory, self._classifier, self._model.loaded_engine())
 
         def adopt(verdict: Verdict) -> None:
             self._episode = Episode(trial.look, (trial.general_look, trial.look_of(verdict)), verdict.correction)
@@ -192,5 +192,4 @@ class Continual(Adaptation):
             self._episode = None
             self._steps.drop()
         self._tried = trial.look, float(best.familiarity.mean())
-        wait = min(self._wait * (1 if best.correction else 4), LONGEST_WAIT)
-        self._next_trial, self._wait = self._number + wait, 2 * wait
+        self._schedule.tried_at(self._number, succeeded=best.correction is not None)

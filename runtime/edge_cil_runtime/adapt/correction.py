@@ -16,12 +16,16 @@ def _brightness(look: np.ndarray, wanted: np.ndarray) -> float:
     return np.exp(wanted[:3]).sum() / np.exp(look[:3]).sum()
 
 
+def _contrast(look: np.ndarray, wanted: np.ndarray) -> float:
+    """As a logarithm."""
+    return (wanted - look)[3:][COARSE].mean()
+
+
 def is_marked(look: np.ndarray, wanted: np.ndarray) -> bool:
     """Whether two looks differ in brightness, contrast or noise by more than a change of subject explains."""
-    luma = (wanted - look)[3 : 3 + BANDS]
-    contrast = luma[COARSE].mean()
+    contrast, finest = _contrast(look, wanted), (wanted - look)[3:][BANDS - 1]
     gain = max(abs(np.log(_brightness(look, wanted))), abs(contrast))
-    return gain > np.log(MARKED_GAIN) or contrast - luma[-1] > np.log(MARKED_NOISE)
+    return gain > np.log(MARKED_GAIN) or contrast - finest > np.log(MARKED_NOISE)
 
 
 class Correction:
@@ -33,7 +37,7 @@ class Correction:
         change = wanted - look
         self._gains = np.exp(change[:3]) if colour else _brightness(look, wanted)
         amplitudes, bands = look[3:].reshape(2, BANDS), change[3:].reshape(2, BANDS)
-        contrast = bands[0, COARSE].mean()
+        contrast = _contrast(look, wanted)
         shape = bands - contrast
         # What the finest band has gained is noise, and every band has gained as much.
         noise = np.exp(2 * amplitudes[:, -1:]) * -np.expm1(2 * np.minimum(shape[:, -1:], 0))

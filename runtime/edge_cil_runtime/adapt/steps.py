@@ -34,6 +34,10 @@ class Steps:
     def possible(self, classifier: Classifier) -> bool:
         return self.available and len(classifier.names) >= VARIED
 
+    def within_reach(self, memory: Memory) -> bool:
+        """Whether the stream is nearly varied enough, so that every frame is worth remembering."""
+        return self.norms is not None or memory.variety() > VARIED / 2
+
     def drop(self, for_good: bool = False) -> None:
         """Back to the stored values; `for_good`, with no more steps for this drift."""
         self._worker.abandon()

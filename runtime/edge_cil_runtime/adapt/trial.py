@@ -3,16 +3,18 @@
 Nothing here asks that classes be balanced or even different, so a line that shows one class for hours is safe.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from edge_cil_runtime.adapt.correction import Correction, is_marked
-from edge_cil_runtime.adapt.memory import Memory
+from edge_cil_runtime.adapt.memory import Memory, Sample
 from edge_cil_runtime.adapt.watch import share_a_shift
 from edge_cil_runtime.classify.classifier import Classifier
+from edge_cil_runtime.classify.engine import Engine
 from edge_cil_runtime.classify.unknowns import THRESHOLD
+from edge_cil_runtime.threads import ordered_map
 
 JUDGES = 10
 FIRST_JUDGES = 4  # a filter that gains nothing on these is not tried on the others
@@ -23,8 +25,6 @@ TIE = 0.05  # a loss of familiarity that ten frames cannot tell from chance
 PLAUSIBLE = 0.3  # frames less familiar than this even when corrected are unknown things, not drift
 HOPELESS = 0.1  # and if the first filter leaves them below this, no other is tried
 COLLAPSE = 0.1  # the familiarity that adapted LayerNorm values may cost before they are dropped
-
-Embed = Callable[[np.ndarray, np.ndarray | None], np.ndarray]  # from pixels and LayerNorm values
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Verdict:
 class Trial:
     """Its steps are generators that pause after each pass, so that a live loop can fit them between frames."""
 
-    def __init__(self, memory: Memory, classifier: Classifier, embed: Embed) -> None:
-        self._classifier, self._embed = classifier, embed
+    def __init__(self, memory: Memory, classifier: Classifier, engine: Engine) -> None:
+        self._classifier, self._engine = classifier, engine
         spread = memory.spread(JUDGES)
         self._judges = [*spread[::3], *spread[1::3], *spread[2::3]]  # so that the first few are spread out too
         self.look = memory.look()
@@ -57,12 +57,11 @@ class Trial:
 
     def search(self, current: Correction | None, adopt: Callable[[Verdict], None]) -> Generator[None, None, Verdict]:
         """`adopt` gets each new best at once, so that recovery does not wait for the last candidate."""
-        for judge in self._judges:
-            if judge.plain is None:
-                judge.plain = self._judge(judge.pixels, None)
-                yield
+        unjudged = [judge for judge in self._judges if judge.plain is None]
+        for judge, judgement in zip(unjudged, self._judgements(unjudged), strict=True):
+            judge.plain = judgement
+            yield
         plain = Verdict(None, *map(np.array, zip(*(judge.plain or (0, 0) for judge in self._judges), strict=True)))
-        margin, size = GAIN_IF_UNUSUAL if self._shifted else GAIN_OTHERWISE, len(self._judges[0].pixels)
         best, promise = plain, plain.familiarity.mean()
         if current:
             held = yield from self.verdict(current)
@@ -73,21 +72,17 @@ class Trial:
             nonlocal best, promise
             own_look = np.mean([judge.look for judge in self._judges], axis=0)
             look, wanted = (own_look, self.look_of(best)) if to_classes else (self.look, self.general_look)
-            correction = Correction(look, wanted, size, free, colour)
+            correction = Correction(look, wanted, len(self._judges[0].pixels), free, colour)
             physical = not free and is_marked(look, wanted)
-            found = yield from self.verdict(correction, judges=slice(FIRST_JUDGES))
-            promise = max(promise, found.familiarity.mean())
             # Several classes whose looks have all moved markedly are evidence enough, where familiarity cannot tell.
             evident = physical and self._shifted and best is plain
-            gain = found.familiarity.mean() - best.familiarity[:FIRST_JUDGES].mean()
-            if (gain <= 0 and not evident) or not (physical or found.familiarity.max() >= THRESHOLD):
-                return
-            found += yield from self.verdict(correction, judges=slice(FIRST_JUDGES, None))
-            # A filter fitted to one thing could repaint it as a known class, which no filter does for several at once.
-            credible = (physical or self._shows_several(found)) and found.familiarity.mean() >= PLAUSIBLE
-            better = found.beats(plain, margin) and found.beats(best, 0)
-            if credible and (better or (evident and self._shows_several(found) and not plain.beats(found, TIE))):
-                adopt(best := found)
+            found = yield from self.verdict(correction, judges=slice(FIRST_JUDGES))
+            promise = max(promise, found.familiarity.mean())
+            gains = found.familiarity.mean() > best.familiarity[:FIRST_JUDGES].mean()
+            if (gains or evident) and (physical or found.familiarity.max() >= THRESHOLD):
+                found += yield from self.verdict(correction, judges=slice(FIRST_JUDGES, None))
+                if self._accepts(found, plain, best, physical, evident):
+                    adopt(best := found)
 
         # First as if the stream showed all classes; then towards the classes that it turned out to show.
         yield from consider(to_classes=False, free=False)
@@ -96,6 +91,15 @@ class Trial:
             yield from consider(to_classes=True, free=self._shows_several(best))
             yield from consider(to_classes=True, free=True, colour=True)
         return best
+
+    def _accepts(self, found: Verdict, plain: Verdict, best: Verdict, physical: bool, evident: bool) -> bool:
+        several = self._shows_several(found)
+        # A filter fitted to one thing could repaint it as a known class, which no filter does for several at once.
+        if not (physical or several) or found.familiarity.mean() < PLAUSIBLE:
+            return False
+        if evident and several and not plain.beats(found, TIE):
+            return True
+        return found.beats(plain, GAIN_IF_UNUSUAL if self._shifted else GAIN_OTHERWISE) and found.beats(best, 0)
 
     def _shows_several(self, verdict: Verdict) -> bool:
         known = set(verdict.labels[verdict.familiarity >= THRESHOLD])
@@ -114,11 +118,22 @@ class Trial:
         self, correction: Correction | None, norms: np.ndarray | None = None, judges: slice = slice(None)
     ) -> Generator[None, None, Verdict]:
         judged = []
-        for judge in self._judges[judges]:
-            judged.append(self._judge(correction(judge.pixels) if correction else judge.pixels, norms))
+        for judgement in self._judgements(self._judges[judges], correction, norms):
+            judged.append(judgement)
             yield
         return Verdict(correction, *map(np.array, zip(*judged, strict=True)))
 
-    def _judge(self, pixels: np.ndarray, norms: np.ndarray | None) -> tuple[float, int]:
-        embedding = self._embed(pixels, norms)
-        return self._classifier.unknowns.familiarity(embedding), int(self._classifier.head.cosines(embedding).argmax())
+    def _judgements(
+        self, judges: list[Sample], correction: Correction | None = None, norms: np.ndarray | None = None
+    ) -> Iterator[tuple[float, int]]:
+        """Each one's familiarity and class. A file's engine has several lanes, which would otherwise stand idle."""
+        classifier, lanes = self._classifier, self._engine.backend.lanes
+
+        def judge(sample: Sample) -> tuple[float, int]:
+            pixels = correction(sample.pixels) if correction else sample.pixels
+            [embedding] = self._engine.embed(
+                pixels, classifier.norms if norms is None else norms, [classifier.first_adapter]
+            )
+            return classifier.unknowns.familiarity(embedding), int(classifier.head.cosines(embedding).argmax())
+
+        return ordered_map(judge, judges, lanes, lanes - 1)

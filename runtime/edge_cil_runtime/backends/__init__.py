@@ -13,7 +13,7 @@ import numpy as np
 
 from edge_cil_runtime.backends.base import Backend, EngineFailed, Graph, Unavailable
 from edge_cil_runtime.backends.proof import prove
-from edge_cil_runtime.errors import EdgeCilError, require
+from edge_cil_runtime.errors import EdgeCilError, how_to_install
 from edge_cil_runtime.model.exports import Export, LayerNorm, read_exports
 from edge_cil_runtime.model.manifest import Network
 from edge_cil_runtime.model.store import Store
@@ -40,7 +40,7 @@ def open_graph(graph: Graph, parallel: bool = False) -> Backend:
     """`parallel` asks for the most frames a second, instead of the soonest answer."""
     target = graph.export.target
     try:
-        return require(f"{__name__}.{target}", "all").open_graph(graph, parallel)
+        return importlib.import_module(f"{__name__}.{target}").open_graph(graph, parallel)
     except EdgeCilError:
         raise
     except Exception as error:  # each library has errors of its own, with no common base
@@ -72,9 +72,10 @@ def open_backend(store: Store, network: Network, norms: np.ndarray, name: str, p
                 raise
             log.warning("%s; trying the next backend", failure)
     if not is_installed("torch"):
+        extra = "openvino" if "openvino" in read_exports(store, network) and not is_installed("openvino") else "train"
         raise EdgeCilError(
-            f"{store.folder} has no export that runs here, and torch is not installed; "
-            "export it where it was trained, or in the edge-cil folder run: pip install '.[train]'"
+            f"{store.folder} has no export that runs here, and torch is not installed; export it for onnxruntime "
+            f"where it was trained, or add the {extra} extra; {how_to_install(extra)}"
         )
     return importlib.import_module(f"{__name__}.torch").open_network(store, network, norms)
 

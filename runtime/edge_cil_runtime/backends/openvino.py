@@ -3,11 +3,14 @@
 import os
 from collections.abc import Sequence
 from queue import SimpleQueue
+from typing import Any
 
 import numpy as np
-import openvino
 
 from edge_cil_runtime.backends.base import Backend, Graph, cpu_lanes
+from edge_cil_runtime.errors import require
+
+openvino = require("openvino", "openvino")
 
 
 class OpenVinoBackend(Backend):
@@ -42,7 +45,7 @@ class OpenVinoBackend(Backend):
 class _Lane:
     """An inference request, written to in place. It remembers what its inputs already hold."""
 
-    def __init__(self, request: openvino.InferRequest) -> None:
+    def __init__(self, request: Any) -> None:
         self._request = request
         self.pixels = request.get_tensor("pixels").data
         self._held: dict[str, np.ndarray] = {}

@@ -10,8 +10,12 @@ from edge_cil_runtime.model.manifest import Preprocessing
 HEADROOM = 1.5
 
 
+def enough_side(preprocessing: Preprocessing) -> int:
+    return round(HEADROOM * preprocessing.size)
+
+
 def decode(source: ImageLike, preprocessing: Preprocessing, name: str | None = None) -> Image.Image:
-    return open_image(source, round(HEADROOM * preprocessing.size), name)
+    return open_image(source, enough_side(preprocessing), name)
 
 
 def to_pixels(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:

@@ -29,6 +29,7 @@ class Store:
         self.folder = Path(folder)
         self.exports = self.folder / "exports"
         self.cache = self.folder / "cache"
+        self.regions = self.folder / "regions.json"
         self._current = self.folder / "model.json"
         self._blobs = self.folder / "blobs"
         self._history = self.folder / "history"

@@ -176,12 +176,12 @@ def _camera(api: APIRouter, device: Device) -> None:
 
     @api.put("/api/region", status_code=204)
     async def set_region(region: Region) -> None:
-        """The part of the frame that the model sees, in shares of the frame."""
-        _monitor(device).stream.look_at(region)
+        """The part of the frame that the model sees, in shares of the frame. A camera's is kept for its next run."""
+        await device.look_at(_monitor(device).stream, region)
 
     @api.delete("/api/region", status_code=204)
     async def clear_region() -> None:
-        _monitor(device).stream.look_at(None)
+        await device.look_at(_monitor(device).stream, None)
 
     @api.post("/api/adaptation/freeze", status_code=204)
     def freeze(frozen: Annotated[bool, Body(embed=True)] = True) -> None:

@@ -1,17 +1,23 @@
 """A model and perhaps its stream, as the API sees them."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any, TypeVar
 
 from edge_cil_runtime.classify.unknowns import THRESHOLD
+from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.serve.monitor import Monitor
 from edge_cil_runtime.serve.review import ReviewQueue
+from edge_cil_runtime.stream.frames import Region
 from edge_cil_runtime.stream.loop import Stream
+from edge_cil_runtime.stream.regions import keep_region
 from edge_cil_runtime.stream.sinks import Background
+
+log = logging.getLogger("edge_cil")
 
 Result = TypeVar("Result")
 
@@ -39,6 +45,13 @@ class Device:
             return result
 
         return await self.in_turn(changed)
+
+    async def look_at(self, stream: Stream, region: Region | None) -> None:
+        stream.look_at(region)
+        try:
+            await self.in_turn(lambda: keep_region(self.model.store, stream.source, region))
+        except EdgeCilError as error:
+            log.warning("the region lasts only until this run ends: %s", error)
 
     def status(self) -> dict[str, Any]:
         manifest = self.model.classifier.manifest

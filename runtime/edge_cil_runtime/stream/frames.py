@@ -44,6 +44,7 @@ class Shot:
     frame: Frame
     region: "Region | None" = None
     reused: bool = False
+    shrunk: np.ndarray | None = None  # a decoded frame's region, until it has become the pixels
     pixels: np.ndarray | None = None  # the network's input, unadapted
     view: View | None = None
     answer: Answer | None = None

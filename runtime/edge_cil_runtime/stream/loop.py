@@ -14,12 +14,14 @@ import numpy as np
 from edge_cil_runtime.adapt.base import Adaptation
 from edge_cil_runtime.classify.classifier import Answer
 from edge_cil_runtime.classify.prediction import Prediction
-from edge_cil_runtime.classify.preprocess import decode, to_pixels
+from edge_cil_runtime.classify.preprocess import decode, enough_side, to_pixels
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import open_image
 from edge_cil_runtime.settings import StreamSettings
 from edge_cil_runtime.stream.frames import Frame, Notice, Region, Shot, Source
 from edge_cil_runtime.stream.live import newest, paced
+from edge_cil_runtime.stream.opencv import halved
+from edge_cil_runtime.stream.regions import kept_region
 from edge_cil_runtime.stream.reuse import Stillness
 from edge_cil_runtime.stream.sinks import Sink
 from edge_cil_runtime.stream.smoothing import Smoother
@@ -45,7 +47,7 @@ class Stream:
     ) -> None:
         self.model, self.source, self.settings, self.adaptation = model, source, settings, adaptation
         self.sinks: list[Sink] = []
-        self.region: Region | None = None  # may be set while it runs
+        self.region = None if roi else kept_region(model.store, source)  # may be set while it runs
         self.counts: Counter[str] = Counter()  # answered, reused, missed, dropped
         self.live = source.is_live(settings.realtime)
         self._roi = roi
@@ -136,29 +138,37 @@ class Stream:
             started = perf_counter()
             self.counts["dropped"] += item.index - self._expected
             self._expected = item.index + 1
-            if (roi := self._roi) and isinstance(item.picture, np.ndarray):
-                self.look_at(Region.of(roi, _size(item.picture)))
-            shot = Shot(item, self.region)
-            if self._stillness and isinstance(item.picture, np.ndarray):
-                shot.reused = self._stillness.unchanged(_crop(item.picture, shot.region), item.time)
+            shot = self._shoot(item)
             shot.seconds = perf_counter() - started
             yield shot
+
+    def _shoot(self, frame: Frame) -> Shot:
+        """A decoded frame is shrunk before it joins those in flight, a dozen of which would hold 300 MB at 4K."""
+        picture = frame.picture
+        if not isinstance(picture, np.ndarray):
+            return Shot(frame, self.region)
+        if roi := self._roi:
+            self.look_at(Region.of(roi, _size(picture)))
+        shot = Shot(frame if self._keeps_pictures else replace(frame, picture=b""), self.region)
+        seen = _crop(picture, shot.region)
+        shot.reused = self._stillness is not None and self._stillness.unchanged(seen, frame.time)
+        if not shot.reused:
+            shot.shrunk = halved(seen, enough_side(self.model.classifier.manifest.network.preprocessing))
+        return shot
 
     def _prepare(self, shot: Shot) -> Shot:
         started = perf_counter()
         try:
-            shot.pixels = None if shot.reused else self._pixels(shot)
+            shot.pixels, shot.shrunk = None if shot.reused else self._pixels(shot), None
         except EdgeCilError as error:
             shot.error = error
-        if not self._keeps_pictures:  # eight 4K frames in flight would hold 200 MB
-            shot.frame = replace(shot.frame, picture=b"")
         shot.seconds += perf_counter() - started
         return shot
 
     def _pixels(self, shot: Shot) -> np.ndarray:
         picture, preprocessing = shot.frame.picture, self.model.classifier.manifest.network.preprocessing
-        if isinstance(picture, np.ndarray):
-            image = open_image(_crop(picture, shot.region))
+        if shot.shrunk is not None:
+            image = open_image(shot.shrunk)
         elif self._roi or shot.region:
             image = open_image(picture)
             shot.region = shot.region or Region.of(self._roi or (0, 0, 1, 1), image.size)

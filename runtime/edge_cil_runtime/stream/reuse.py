@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from edge_cil_runtime.stream.opencv import opencv
+from edge_cil_runtime.stream.opencv import halved
 
 MAX_AGE = 0.5  # seconds
-CELL = 8  # a 16 px patch always covers one whole cell, wherever it lies
+HALVINGS = 3  # to cells of 8 px, so that a 16 px patch always covers a whole one, wherever it lies
+LEAST_CELLS = 28  # along a side; a small picture gets smaller cells
 QUIET, NOISY = 10, 24  # the least and the most grey levels by which a cell may differ and still be the same
 NOISE_REACH = 8  # times the median difference, which Gaussian noise all but never exceeds
 LIGHT = 2.0  # grey levels by which the whole picture may brighten or darken
@@ -24,7 +25,7 @@ class Stillness:
 
     def unchanged(self, picture: np.ndarray, time: float) -> bool:
         """If not, this frame is taken as the next to be answered."""
-        cells = _cell_means(picture)
+        cells = halved(picture, LEAST_CELLS, HALVINGS).astype(np.int16)
         if self._answered is not None and cells.shape == self._answered.shape and time - self._answered_at < MAX_AGE:
             signed = cells - self._answered
             difference = np.abs(signed)
@@ -34,12 +35,3 @@ class Stillness:
                 return True
         self._answered, self._answered_at = cells, time
         return False
-
-
-def _cell_means(picture: np.ndarray) -> np.ndarray:
-    cv2 = opencv()
-    # Three halvings are much faster than one resize by eight, and in a small picture fewer of them keep its detail.
-    for _ in range(min(CELL, max(1, min(picture.shape[:2]) // 28)).bit_length() - 1):
-        height, width = picture.shape[0] // 2, picture.shape[1] // 2
-        picture = cv2.resize(picture[: 2 * height, : 2 * width], (width, height), interpolation=cv2.INTER_AREA)
-    return picture.astype(np.int16)

@@ -20,7 +20,7 @@ CLOSE_WAIT = 5.0  # seconds that a stalled sink may hold up the end of a live ru
 class Sink:
     """Called on the frame loop's thread, so it must be quick, or be wrapped in `Background`."""
 
-    needs_pictures = True  # where no sink does, a frame's picture is let go as soon as it has been scaled
+    needs_pictures = True  # where no sink does, a frame's picture is let go as soon as it has been shrunk
 
     def __init__(self) -> None:
         self.notices: list[Notice] = []  # its own, which the loop takes away

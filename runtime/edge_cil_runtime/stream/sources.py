@@ -77,7 +77,7 @@ def _pictures(capture: Any, stop: Event) -> Iterator[Any]:
         read, picture = capture.read()
         if not read:
             return
-        yield cv2.cvtColor(picture, cv2.COLOR_BGR2RGB if picture.ndim == 3 else cv2.COLOR_GRAY2RGB)
+        yield cv2.cvtColor(picture, cv2.COLOR_BGR2RGB if picture.ndim == 3 else cv2.COLOR_GRAY2RGB, picture)
 
 
 def _video_frames(name: str, capture: Any, fps: float, length: int, stop: Event) -> Iterator[Frame | Notice]:

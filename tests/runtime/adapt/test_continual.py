@@ -12,7 +12,7 @@ from PIL import Image, ImageFilter
 import edge_cil
 from edge_cil.corruptions import parse_corruption
 from edge_cil.demo.belt import write_photos
-from edge_cil_runtime.adapt import continual, steps
+from edge_cil_runtime.adapt import steps
 from edge_cil_runtime.adapt.correction import Correction
 from edge_cil_runtime.adapt.watch import Watch
 from edge_cil_runtime.classify.looks import LOOK_SIZE, fit_looks, from_planes, look_of, to_planes
@@ -183,7 +183,6 @@ def test_a_live_stream_recovers_between_frames_even_with_no_time_to_spare(real, 
 @pytest.fixture
 def stepping(monkeypatch):
     """Five classes count as varied, and no stream as recovered."""
-    monkeypatch.setattr(continual, "VARIED", 3)
     monkeypatch.setattr(steps, "VARIED", 3)
     monkeypatch.setattr(steps, "RECOVERED", 2)
 

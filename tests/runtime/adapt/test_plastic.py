@@ -72,9 +72,10 @@ def test_after_a_hand_over_the_engine_agrees_with_torch(exported, pictures, back
         side, student = student_of(model, lr=0.5)
         norms, _ = student.adapt(pictures, model.classifier)
         expected = side.vit(side.tensor(pictures[:1]), side.tensor(norms))[0].cpu().numpy()
-        error = np.linalg.norm(model.embed(pictures[0], norms) - expected)
+        adapted, stored = (model.warm_up().embed(pictures[0], one, [None]) for one in (norms, model.classifier.norms))
+        error = np.linalg.norm(adapted - expected)
         assert error < 0.01 * np.linalg.norm(expected)
-        assert error < 0.2 * np.linalg.norm(model.embed(pictures[0]) - expected)
+        assert error < 0.2 * np.linalg.norm(stored - expected)
 
 
 def test_in_line_it_repeats_counts_its_passes_and_leaves_the_model_alone(loaded, photos):

@@ -1,13 +1,16 @@
 import io
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
+from edge_cil import EdgeCilError, teaching
 from edge_cil_runtime.serve import monitor, review
+from edge_cil_runtime.settings import LoadSettings
 from tests.conftest import FIRST_TASK, SECOND_TASK, cli, json_lines
 from tests.rig import Command, http, until
 
@@ -141,15 +144,36 @@ def test_frames_that_stop_without_a_word_are_unhealthy(serve, exported, photos, 
     until(lambda: served.client.get("/healthz").json() == {"healthy": False, "camera": "stalled"})
 
 
-def test_the_region_decides_what_the_model_sees(serve, real, photos):
+def test_the_region_decides_what_the_model_sees(serve, good_model, photos):
     both = np.hstack([Image.open(photos / f"test/{part}/000.jpg") for part in ("gear", "fuse")])
-    client = serve(real, Image.fromarray(both)).client
+    client = serve(good_model, Image.fromarray(both)).client
     for x, part in ((0, "gear"), (0.5, "fuse")):
         client.put("/api/region", json={"x": x, "y": 0, "width": 0.5, "height": 1}).raise_for_status()
         assert client.post("/api/trigger").json()["label"] == part
         assert client.post("/api/predict", files={"image": client.get("/api/seen.png").content}).json()["label"] == part
     client.delete("/api/region").raise_for_status()
     assert client.get("/api/status").json()["region"] is None
+
+
+def test_a_cameras_region_outlasts_the_run(serve, good_model, photos, monkeypatch):
+    both = Image.fromarray(np.hstack([Image.open(photos / f"test/{part}/000.jpg") for part in ("gear", "fuse")]))
+    first = serve(good_model, both)
+    first.client.put("/api/region", json={"x": 0.5, "y": 0, "width": 0.5, "height": 1}).raise_for_status()
+    first.stream.stop()
+    assert serve(good_model, both).predictions[0].label == "fuse"
+    assert serve(good_model, both, roi=(0, 0, 0.5, 1)).predictions[0].label == "gear"
+    for other in ({"name": "another camera"}, {"kind": "video"}):
+        assert first.model.stream(replace(first.camera.source, **other), adapt="off").region is None
+
+    monkeypatch.setattr(teaching, "open_source", lambda *_: first.camera.source)
+    teaching.teach(good_model, "filmed", [], "0", 0.2, None, False, LoadSettings(), {})
+    assert first.model.predict(photos / "test/fuse/000.jpg").label == "filmed"
+
+    first.client.delete("/api/region").raise_for_status()
+    assert serve(good_model, both).stream.region is None
+    (good_model / "regions.json").write_text("{")
+    with pytest.raises(EdgeCilError, match=r"regions\.json is damaged"):
+        first.model.stream(first.camera.source)
 
 
 def test_adaptation_is_frozen_and_reset(serve, exported, photos):

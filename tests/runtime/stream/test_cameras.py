@@ -124,6 +124,13 @@ with edge_cil.load(sys.argv[1]) as model:
     assert result.stdout == "gear\n", result.stderr
 
 
+def test_what_nvidias_camera_library_prints_stays_out_of_the_results(system_python, model):
+    chatty = "videotestsrc is-live=true ! video/x-raw,width=16,height=16 ! identity name=nvarguscamerasrc dump=true"
+    arguments = "teach", model, "bars", "--camera", chatty, "--seconds", 0.2, "--json"
+    result = system_python("from edge_cil.cli import main; main()", *arguments)
+    assert [report["name"] for report in json_lines(result.stdout)] == ["bars"] and "00000000" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

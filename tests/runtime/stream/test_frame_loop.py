@@ -10,11 +10,11 @@ import pytest
 from PIL import Image
 
 import edge_cil
+from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.stream import sinks, sources
 from edge_cil_runtime.stream.frames import Frame, Source
 from edge_cil_runtime.stream.live import newest
-from edge_cil_runtime.stream.loop import AHEAD
 from edge_cil_runtime.stream.sinks import Background, Sink
 from tests.rig import StandInCamera, running, until
 
@@ -164,17 +164,26 @@ def test_a_stalled_sink_holds_up_no_frame_and_keeps_few(exported, photos, monkey
     stalled.gate.set()
 
 
-def test_a_videos_frames_are_let_go_once_scaled(exported):
+def test_a_videos_large_frames_are_let_go_at_once(exported):
     def read(_):
-        for index in range(40):
-            picture = np.full((64, 64, 3), 5 * index, np.uint8)
+        for index in range(20):
+            picture = np.full((720, 1280, 3), 10 * index, np.uint8)
             pictures.append(weakref.ref(picture))
             yield Frame("clip", index, index / 10, picture)
 
     pictures = []
     with edge_cil.load(exported) as model:
         held = [sum(one() is not None for one in pictures) for _ in model.stream(Source("clip", "video", 10, read))]
-    assert max(held) <= AHEAD // 2 + 2
+    assert max(held) <= 1
+
+
+@pytest.mark.parametrize("size", [(480, 360), (1280, 720), (1921, 1081), (3840, 2160), (700, 4000), (9, 1)])
+def test_a_frame_of_any_size_gives_the_pixels_of_the_same_photo(exported, photos, size):
+    picture = Image.open(photos / "test/gear/000.jpg").resize(size)
+    with edge_cil.load(exported) as model:
+        [(shot, _)] = model.stream(played([picture]), adapt="off").results()
+        photo = load_pixels(picture, model.classifier.manifest.network.preprocessing)
+    assert np.abs(shot.pixels - photo.astype(int)).mean() < 1
 
 
 def test_a_failing_sink_is_reported_and_a_live_stream_goes_on(exported, photos):

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from edge_cil_runtime.backends.base import EngineFailed, Unavailable
+from edge_cil_runtime.errors import how_to_install
 
 log = logging.getLogger("edge_cil")
 
@@ -17,8 +18,8 @@ def import_part(module: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise Unavailable(
-            f"the tensorrt backend cannot import {module} ({error}); in the edge-cil folder, on a Jetson run "
-            "runtime/deploy/install.sh, and elsewhere: pip install '.[tensorrt]'"
+            f"the tensorrt backend cannot import {module} ({error}); on a Jetson, run runtime/deploy/install.sh "
+            f"in the edge-cil folder, and elsewhere {how_to_install('tensorrt')}"
         ) from error
 
 
