@@ -17,7 +17,7 @@ from edge_cil_runtime.model.manifest import Preprocessing
 from edge_cil_runtime.network.vit import best_device
 from edge_cil_runtime.threads import batched, cores, ordered_map
 
-EMBEDDING_BATCH = {"cpu": 16, "cuda": 128}
+EMBEDDING_BATCH = {"cpu": min(2 * cores(), 16), "cuda": 128}  # more would only spill out of the caches
 WORKERS = min(cores(), 8)
 
 

@@ -26,6 +26,7 @@ from edge_cil_runtime.teach.draft import Draft
 log = logging.getLogger("edge_cil")
 
 STEP_COST = 2.2  # of training on an image, in forward passes; for the time left
+MOST_SAVES = 10  # with no adapters, a task is only a point to resume from, and each refits all classes
 
 Images = dict[str, tuple[Path, np.ndarray]]  # each one's path and look, by photo id
 
@@ -94,7 +95,8 @@ class Trainer:
     def _plan(self, names: list[str]) -> Sequence[tuple[str, ...]]:
         if self._base and {name for task in self._base.pending for name in task} == set(names):
             return self._base.pending
-        count = min(len(names), self.settings.tasks or math.ceil(len(names) / CLASSES_PER_TASK - 0.4) or 1)
+        usual = math.ceil(len(names) / CLASSES_PER_TASK - 0.4) or 1
+        count = min(len(names), self.settings.tasks or (usual if self.settings.epochs else min(usual, MOST_SAVES)))
         return [
             tuple(names[index] for index in task) for task in np.array_split(range(len(names)), count or 1) if count
         ]

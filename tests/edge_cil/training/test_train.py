@@ -240,3 +240,10 @@ def test_published_recipes_leave_nothing_to_the_defaults_and_yield_to_the_user()
         assert set(recipe) == {spec.name for spec in fields(TrainSettings)} - free
     settings = resolve_settings({"method": "dpta", "tuning": "vpt", "lr": 0.5}, {"rank": 64, "batch_size": 7})
     assert (settings.lr, settings.rank, settings.batch_size, settings.epochs) == (0.5, 5, 7, 20)
+
+
+def test_with_no_adapters_many_classes_are_refitted_only_a_few_times(tmp_path, backbone, photos, monkeypatch):
+    monkeypatch.setattr("edge_cil.training.train.CLASSES_PER_TASK", 1)
+    monkeypatch.setattr("edge_cil.training.train.MOST_SAVES", 3)
+    edge_cil.train(tmp_path / "model", photos / "test", backbone=backbone, epochs=0)
+    assert [change["classes"] for change in Store(tmp_path / "model").changes()] == [3, 5, 7]
