@@ -69,15 +69,15 @@ def score(predictions: Sequence[Prediction], truth: Sequence[str], known_names: 
     familiarity = np.array([prediction.familiarity for prediction in predictions])
     unseen = {
         "images": int((~known).sum()),
-        "rejected": _percent(rejected[~known]),
-        "known_rejected": _percent(rejected[known]),
+        "rejected": percent(rejected[~known]),
+        "known_rejected": percent(rejected[known]),
         "auroc": _auroc(familiarity[known], familiarity[~known]),
     }
     return {
         "images": len(truth),
-        "accuracy": _percent(right[known]),
-        "accuracy_second_half": _percent(right[known][known.sum() // 2 :]),
-        "rejected": _percent(rejected),
+        "accuracy": percent(right[known]),
+        "accuracy_second_half": percent(right[known][known.sum() // 2 :]),
+        "rejected": percent(rejected),
         "calibration_error": _calibration_error(confidence[known], right[known]),
         "unseen": None if known.all() else unseen,
     }
@@ -87,7 +87,7 @@ def cost(predictions: Sequence[Prediction]) -> dict[str, Any]:
     return {
         "passes": round(float(np.mean([prediction.passes for prediction in predictions])), 3),
         "latency_ms": percentiles([prediction.latency_ms for prediction in predictions]),
-        "missed": _percent(np.array([one.missed for one in predictions if one.missed is not None])),
+        "missed": percent(np.array([one.missed for one in predictions if one.missed is not None])),
     }
 
 
@@ -111,7 +111,7 @@ def _source(name: str, paths: list[Path], model: Model, settings: EvalSettings) 
     return Source(name, "folder", settings.fps, read, len(paths))
 
 
-def _percent(flags: np.ndarray) -> float | None:
+def percent(flags: np.ndarray) -> float | None:
     return round(100 * float(flags.mean()), 2) if len(flags) else None
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from edge_cil_runtime.errors import how_to_install
+from edge_cil_runtime.stream.opencv import opencv
 from tests.stored import copy_stored, write_pictures
 
 ROOT = Path(__file__).parents[1]
@@ -93,3 +95,7 @@ def test_without_openvino_a_model_runs_on_onnxruntime_or_names_the_extra(model, 
 def test_a_jetson_is_never_told_to_replace_its_torch_or_opencv(monkeypatch):
     monkeypatch.setattr("platform.release", lambda: "5.15.148-tegra")
     assert ["pip" in how_to_install(extra) for extra in ("train", "camera", "serve")] == [False, False, True]
+
+
+def test_the_opencv_that_the_extras_leave_needs_no_desktop():
+    assert re.search(r"GUI: +(\S+)", opencv().getBuildInformation())[1] == "NONE"

@@ -20,6 +20,7 @@ from edge_cil.benchmark.cache import CachedWorker, key_of
 from edge_cil.benchmark.protocol import Data, Tasks
 from edge_cil.benchmark.settings import BenchmarkSettings, Trial
 from edge_cil.console import progress
+from edge_cil.evaluation import percent
 from edge_cil.training.adapter import has_bf16
 from edge_cil.training.backbone import Pretrained
 from edge_cil.training.settings import TrainSettings
@@ -139,7 +140,7 @@ class Experiment:
             tested = self.worker.embed_test(test, None, trial.corruption, advance)
         classes = np.split(learned, np.cumsum([len(self.data.train[name]) for name in names[:-1]], dtype=int))
         answered = Head(unit(np.stack([own.mean(0) for own in classes]))).cosines(tested).argmax(1)
-        return metrics.percent(np.array(names)[answered] == [name for name in newest for _ in self.data.test[name]])
+        return percent(np.array(names)[answered] == [name for name in newest for _ in self.data.test[name]])
 
     def _time(self, trial: Trial) -> dict[str, Any]:
         if not self.settings.latency_images:
@@ -191,7 +192,7 @@ def _top_k_recall(classifier: Classifier, answers: Sequence[Answer], truth: Sequ
     """How often the first pass's shortlist holds the right class."""
     logits = classifier.head.logits(np.stack([answer.embedding for answer in answers]))
     shortlists = np.array(classifier.names)[np.argsort(-logits, axis=1, kind="stable")[:, :top_k]]
-    return metrics.percent((shortlists == np.array(truth)[:, None]).any(1))
+    return percent((shortlists == np.array(truth)[:, None]).any(1))
 
 
 def _read_results(path: Path) -> dict[str, Any]:

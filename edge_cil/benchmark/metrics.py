@@ -7,16 +7,13 @@ from typing import Any
 import numpy as np
 
 from edge_cil.benchmark.protocol import Tasks
+from edge_cil.evaluation import percent
 from edge_cil_runtime.classify.heads import unit
 from edge_cil_runtime.errors import require
 
 TSNE_CLASSES, TSNE_PHOTOS = 20, 30
 
 Stage = Mapping[str, Any]  # `accuracy`, then by task `on_tasks`; and `frozen`, the reference on the newest task
-
-
-def percent(flags: Any) -> float | None:
-    return round(100 * float(np.mean(flags)), 2) if len(flags) else None
 
 
 def task_numbers(tasks: Tasks, names: Sequence[str]) -> np.ndarray:

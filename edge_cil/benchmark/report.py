@@ -10,23 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from edge_cil.benchmark.table import DIAGNOSTICS, Run, flatten, label, results_table, seeds_table, table
+from edge_cil.pages import document, element, html_table
 from edge_cil_runtime.errors import require
 from edge_cil_runtime.model.files import write_atomically
 
 LISTED_CONFUSIONS = 10
-STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; margin: 2rem auto; max-width: 75rem; padding: 0 1rem; color: #222 }
-table { border-collapse: collapse; display: block; overflow-x: auto; margin: 1rem 0 }
-th, td { border-bottom: 1px solid #ddd; padding: .25rem .6rem; text-align: left }
-img { max-width: 100% }
-"""
 
 
 def write_reports(folder: Path, report: Mapping[str, Any]) -> None:
     write_atomically(folder / "results.json", json.dumps(report).encode())
     # With the byte order mark, spreadsheets read it as UTF-8.
     write_atomically(folder / "results.csv", _csv(report["runs"]).encode("utf-8-sig", "replace"))
-    write_atomically(folder / "report.html", "\n".join(_page(report)).encode(errors="replace"))
+    page = document(f"Benchmark on {', '.join(report['data'])}", _sections(report))
+    write_atomically(folder / "report.html", page.encode(errors="replace"))
 
 
 def _csv(runs: Sequence[Run]) -> str:
@@ -43,51 +39,39 @@ def _csv(runs: Sequence[Run]) -> str:
     return file.getvalue()
 
 
-def _page(report: Mapping[str, Any]) -> Iterator[str]:
+def _sections(report: Mapping[str, Any]) -> Iterator[str]:
     plots, runs = require("edge_cil.benchmark.plots", "research"), report["runs"]
-    first, title = runs[0], escape(f"Benchmark on {', '.join(report['data'])}")
-    yield '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    yield f"<title>{title}</title><style>{STYLE}</style><h1>{title}</h1>"
-    yield _text(
+    first = runs[0]
+    yield element(
         "p",
         f"{len(first['class_order'])} classes in {len(first['task_sizes'])} tasks, on {first['training']['backbone']}. "
         f"{first['train_images']} images train, and {first['test_images']} "
         f"{'held-out training images' if first['protocol']['holdout'] else 'others'} test. "
         f"Answered by {first['backend']} in {first['precision']}. Accuracies are in %.",
     )
-    yield _table(*results_table(runs))
+    yield html_table(*results_table(runs))
     if len(report["summary"]) < len(runs):
-        yield _table(*seeds_table(report["summary"]))
-    yield _text("h2", "Accuracy by task") + _image(plots.accuracy_by_task(runs), "Accuracy after each task")
+        yield html_table(*seeds_table(report["summary"]))
+    yield element("h2", "Accuracy by task") + _image(plots.accuracy_by_task(runs), "Accuracy after each task")
     if first["timed_on"]:
-        yield _text("h2", "Accuracy against latency")
-        yield _text(
+        yield element("h2", "Accuracy against latency")
+        yield element(
             "p", "Timed on {images} images, by {backend} in {precision}, on {device}.".format(**first["timed_on"])
         )
         yield _image(plots.accuracy_against_latency(runs), "Final accuracy against mean latency")
     similarities = [name for name in flatten(first) if "similarity" in name]
-    yield _text("h2", "Diagnostics") + _table(*table(runs, (*DIAGNOSTICS, *similarities)))
+    yield element("h2", "Diagnostics") + html_table(*table(runs, (*DIAGNOSTICS, *similarities)))
     for run in runs:
-        yield _text("h2", label(run, runs))
+        yield element("h2", label(run, runs))
         tasks = range(1, len(run["task_sizes"]) + 1)
         matrix = [[len(row), *row] for row in run["accuracy_matrix"]]
-        yield _table(["after task", *(f"on task {task}" for task in tasks)], matrix)
+        yield html_table(["after task", *(f"on task {task}" for task in tasks)], matrix)
         for space, points in run.get("tsne", {}).items():
             if points:
                 yield _image(plots.tsne(space, points), f"t-SNE of {space} embeddings")
         if run["confusions"]:
             yield _image(plots.confusions(run), "Mistakes by true and answered class")
-            yield _table(["true class", "taken for", "images"], run["confusions"][:LISTED_CONFUSIONS])
-    yield "</html>"
-
-
-def _text(tag: str, content: object) -> str:
-    return f"<{tag}>{escape('-' if content is None else str(content))}</{tag}>"
-
-
-def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    lines = [[_text("th", heading) for heading in headings], *([_text("td", cell) for cell in row] for row in rows)]
-    return f"<table>{''.join('<tr>' + ''.join(line) + '</tr>' for line in lines)}</table>"
+            yield html_table(["true class", "taken for", "images"], run["confusions"][:LISTED_CONFUSIONS])
 
 
 def _image(svg: bytes, description: str) -> str:

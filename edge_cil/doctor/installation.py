@@ -45,6 +45,8 @@ def _import(name: str, cure: str) -> ModuleType | Finding:
         cure = "it was built for another numpy; on JetPack 6, run: pip install 'numpy<2'"
     elif "static TLS" in cause:
         cure = f"preload that library: export LD_PRELOAD={cause.partition(':')[0]}"
+    elif "libGL.so" in cause or "libxcb" in cause or "libglib" in cause:
+        cure = "it needs a desktop; run: pip install --force-reinstall --no-deps opencv-contrib-python-headless"
     elif "libcudss" in cause or "libcusparseLt" in cause:
         cure = "this torch also needs NVIDIA's cuDSS or cuSPARSELt; install the one that is named"
     return Finding("fail", name, f"it cannot be imported ({cause}); {cure}")

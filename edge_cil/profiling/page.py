@@ -4,25 +4,20 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
+from edge_cil.pages import document, html_table
 from edge_cil.profiling.measure import PACED
 from edge_cil.profiling.profile import Profile
-from edge_cil.profiling.tables import Table, tables
+from edge_cil.profiling.tables import tables
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 WIDTH, HEIGHT, LEFT = 880, 240, 60
-STYLE = """
-body { font: 15px/1.4 system-ui, sans-serif; max-width: 920px; margin: 2em auto; padding: 0 1em; color: #222 }
-table { border-collapse: collapse; margin: 1.5em 0; font-variant-numeric: tabular-nums }
-th, td { padding: .25em .7em; text-align: left; border-bottom: 1px solid #ddd }
-svg { width: 100%; font-size: 13px } h2 { font-size: 1.1em; margin-top: 2em }
-"""
 
 Series = dict[str, list[tuple[float, float]]]
 
 
 def page(profile: Profile) -> str:
-    report, title = profile.report, escape(f"Profile of {profile.report['model']}")
-    facts, *details, overview = map(_table, tables(report))
+    report = profile.report
+    facts, *details, overview = (html_table(table.headings, table.rows) for table in tables(report))
     runs = {one.label: one.runs[PACED] for one in profile.measurements if PACED in one.runs}
     latencies = {
         label: [(span.start, 1000 * span.seconds) for span in run.spans if span.stage == "frame"]
@@ -35,16 +30,8 @@ def page(profile: Profile) -> str:
             for label, run in runs.items()
         }
         plots.append(_lines(heading, sensed) if all(sensed.values()) else "")
-    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{title}</title>'
-    body = "\n".join([f"<h1>{title}</h1>", overview, *plots, "<h2>Stages</h2>", *details, "<h2>Set-up</h2>", facts])
-    return f'<!doctype html>\n<html lang="en">{head}<style>{STYLE}</style>\n{body}\n</html>\n'
-
-
-def _table(table: Table) -> str:
-    def row(tag: str, cells: Sequence[object]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
-
-    return f"<table>{row('th', table.headings)}{''.join(row('td', cells) for cells in table.rows)}</table>"
+    body = [overview, *plots, "<h2>Stages</h2>", *details, "<h2>Set-up</h2>", facts]
+    return document(f"Profile of {report['model']}", body)
 
 
 def _figure(heading: str, labels: Sequence[str], shapes: Sequence[str], height: float) -> str:

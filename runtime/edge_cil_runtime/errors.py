@@ -24,5 +24,7 @@ def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
         return importlib.import_module(module)
-    except ImportError as error:
+    except ModuleNotFoundError as error:
         raise EdgeCilError(f"this needs the {extra} extra ({error}); {how_to_install(extra)}") from error
+    except ImportError as error:
+        raise EdgeCilError(f"a part of the {extra} extra is broken ({error}); run: edge-cil doctor") from error

@@ -103,6 +103,7 @@ def test_tensorrt_must_be_recent_and_find_a_gpu(doubles, monkeypatch):
 @pytest.mark.parametrize(
     ("cause", "cure"),
     [
+        ("libGL.so.1: cannot open shared object file", "--no-deps opencv-contrib-python-headless"),
         ("numpy.core.multiarray failed to import", "pip install 'numpy<2'"),
         ("/lib/libGLdispatch.so.0: cannot allocate memory in static TLS block", "LD_PRELOAD=/lib/libGLdispatch.so.0"),
         ("libcudss.so.0: cannot open shared object file", "cuDSS"),

@@ -19,8 +19,9 @@ CSI = (
 )
 SINK = "videoconvert ! video/x-raw,format=BGR ! appsink drop=true max-buffers=1 sync=false"
 GSTREAMER_CURE = (
-    "pip's OpenCV has none: run pip uninstall opencv-python opencv-python-headless, and use the system's "
-    "(apt install python3-opencv, or JetPack's) from a venv made by /usr/bin/python3 -m venv --system-site-packages"
+    "pip's OpenCV has none: run pip uninstall opencv-python opencv-python-headless opencv-contrib-python-headless, "
+    "and use the system's (apt install python3-opencv, or JetPack's) from a venv made by "
+    "/usr/bin/python3 -m venv --system-site-packages"
 )
 
 
