@@ -42,9 +42,10 @@ class Adaptation:
         if not self._failed:
             self._guarded(lambda: self._learn(shot))
 
-    def rest(self, seconds: float) -> None:
-        """A live loop can spare this long. Wait, if a step could use the time."""
-        self._worker.rest(seconds)
+    def rest(self, shot: Shot, seconds: float) -> None:
+        """A live loop can spare this long. Wait, if a step could use the time; a reused frame left it that already."""
+        if not shot.reused:
+            self._worker.rest(seconds)
 
     def freeze(self, frozen: bool = True) -> None:
         """Keep what has been learned so far, and learn no more."""

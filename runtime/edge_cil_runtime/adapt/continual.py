@@ -68,10 +68,10 @@ class Continual(Adaptation):
     def drift(self) -> float:
         return sum(self._flags) / WINDOW
 
-    def rest(self, seconds: float) -> None:
+    def rest(self, shot: Shot, seconds: float) -> None:
         """Spare time goes to the trial's passes, saved up where one frame leaves too little, and then to the step."""
         if not self._trial or self._frozen:
-            return super().rest(seconds)
+            return super().rest(shot, seconds)
         started, cost = perf_counter(), self._model.warm_up().cost.typical
         self._spare += max(LEAST_SPARE * cost, seconds)
         while self._trial and not self._failed and self._spare - (perf_counter() - started) > cost:

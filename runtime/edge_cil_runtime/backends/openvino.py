@@ -25,8 +25,9 @@ class OpenVinoBackend(Backend):
             config = {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": str(self.lanes)}
         if self.precision == "fp32":
             config["INFERENCE_PRECISION_HINT"] = "f32"  # else it computes in bf16 wherever it can
-        if os.access(graph.cache.parent, os.W_OK):
-            config["CACHE_DIR"] = str(graph.cache / self.name)
+        cache = graph.cache / self.name  # another user's run may have made it, and OpenVINO fails if it cannot write
+        if os.access(next(folder for folder in (cache, *cache.parents) if os.path.exists(folder)), os.W_OK):
+            config["CACHE_DIR"] = str(cache)
         core = openvino.Core()
         compiled = core.compile_model(core.read_model(graph.path(".xml"), graph.path(".bin")), "CPU", config)
         self._idle: SimpleQueue[_Lane] = SimpleQueue()

@@ -74,10 +74,11 @@ class Mqtt(Sink):
         broker, model = Broker.of(url), stream.model.store.folder.resolve().name
         self.topic = broker.topic or f"edge-cil/{_slug(socket.gethostname())}/{_slug(model)}"
         self._name = f"MQTT broker {broker.host}:{broker.port}"
-        self._lock = threading.Lock()  # keeps an older state from being published after a newer
+        self._lock = threading.RLock()  # keeps an older message from being published after a newer
         self._state: dict[str, Any] = {"label": None, "confidence": None, "camera": "starting", "adaptation": None}
         self._refusal = self._trouble = ""
-        self._dropping = False
+        self._dropping = self._caught_up = False
+        self._waiting: list[tuple[str, dict[str, Any]]] = []
         self._tried = threading.Event()
         # The same at every start, so that a new connection ends a dead one before that one's will can come late.
         identity = "edgecil" + _digest(f"{socket.gethostname()} {self.topic} {stream.source.name}")
@@ -96,6 +97,7 @@ class Mqtt(Sink):
         client.reconnect_delay_set(1, LONGEST_RETRY)
         client.connect_timeout = PATIENCE
         client.on_connect, client.on_connect_fail = self._connected, self._not_connected
+        client.on_unsubscribe = lambda *_: self._catch_up()
         client.on_disconnect = lambda *_: self._report("the connection was lost")
         client.connect_async(broker.host, broker.port, KEEPALIVE)
         client.loop_start()
@@ -121,6 +123,7 @@ class Mqtt(Sink):
     def close(self) -> None:
         client = self._client
         client.on_disconnect = None
+        self._catch_up()
         self._update(label=None, confidence=None, camera="stopped")
         # Acknowledged only after all that was queued before it.
         farewell = client.publish(f"{self.topic}/status", "offline", qos=1, retain=True)
@@ -134,10 +137,22 @@ class Mqtt(Sink):
         stopping.join(PATIENCE)
 
     def _queue(self, leaf: str, record: dict[str, Any]) -> None:
-        sent = self._client.publish(f"{self.topic}/{leaf}", json.dumps(record), qos=1)
-        if sent.rc == MQTTErrorCode.MQTT_ERR_QUEUE_SIZE and not self._dropping:
+        """paho would send it while still connecting, ahead of older ones, so until then it waits here."""
+        with self._lock:
+            if self._caught_up:
+                sent = self._client.publish(f"{self.topic}/{leaf}", json.dumps(record), qos=1)
+                full = sent.rc == MQTTErrorCode.MQTT_ERR_QUEUE_SIZE
+            elif not (full := len(self._waiting) >= MAX_QUEUED):
+                self._waiting.append((leaf, record))
+        if full and not self._dropping:
             self._dropping = True
             self.notices.append({"event": "sink_behind", "message": f"{self._name} is behind; messages are dropped"})
+
+    def _catch_up(self) -> None:
+        with self._lock:
+            self._caught_up = True
+            while self._caught_up and self._waiting:
+                self._queue(*self._waiting.pop(0))
 
     def _update(self, **changes: Any) -> None:
         """Never queued: each connection starts with the state as it is then."""
@@ -154,6 +169,7 @@ class Mqtt(Sink):
             client.publish(topic, json.dumps(config), retain=True)
         self._update()
         client.publish(f"{self.topic}/status", "online", retain=True)
+        client.unsubscribe(f"{self.topic}/status")  # changes nothing, but is answered after paho has resent its own
         if self._trouble:
             self.notices.append({"event": "broker_back", "message": f"{self._name} is back"})
         self._trouble, self._dropping = "", False
@@ -168,6 +184,7 @@ class Mqtt(Sink):
         self._report(getattr(error, "strerror", None) or str(error))
 
     def _report(self, trouble: str) -> None:
+        self._caught_up = False
         if not self._trouble:
             self._trouble = trouble
             self.notices.append({"event": "broker_lost", "message": f"{self._name}: {trouble}; reconnecting"})

@@ -1,5 +1,6 @@
 """Opening a live source, by whichever kind of name it has."""
 
+import math
 import os
 import re
 import sys
@@ -7,10 +8,11 @@ from typing import Any
 
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.stream.gstreamer import pipeline_fault
-from edge_cil_runtime.stream.opencv import opencv
+from edge_cil_runtime.stream.opencv import frame_pixels, opencv
 from edge_cil_runtime.stream.redaction import redact
 
-TIMEOUT_MS = 3000
+OPEN_TIMEOUT_MS, READ_TIMEOUT_MS = 15_000, 3000  # opening waits for a key frame
+PIXELS_A_THREAD = 1920 * 1088
 
 # nvvidconv cannot give three channels, so the sink's videoconvert drops the fourth.
 CSI = (
@@ -31,7 +33,7 @@ def is_live(source: str) -> bool:
 
 def open_camera(source: str) -> Any:
     """An opened `cv2.VideoCapture`."""
-    cv2, hint = opencv(), "is it connected, and free?"
+    hint = "is it connected, and free?"
     if _is_pipeline(source):
         capture = _open_pipeline(source, source)
         hint = "try the pipeline in gst-launch-1.0, which names what is wrong with it"
@@ -43,8 +45,7 @@ def open_camera(source: str) -> Any:
             capture.release()
         hint += " If so, run: sudo systemctl restart nvargus-daemon"
     elif "://" in source:
-        timeouts = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, TIMEOUT_MS, cv2.CAP_PROP_READ_TIMEOUT_MSEC, TIMEOUT_MS]
-        capture = cv2.VideoCapture(source, cv2.CAP_FFMPEG, timeouts)
+        capture = _open_stream(source)
     else:
         capture = _open_device(source)
     if not capture.isOpened():
@@ -79,6 +80,19 @@ def _open_pipeline(pipeline: str, name: str) -> Any:
         cure = "; it comes with JetPack's nvidia-l4t-gstreamer" if 'element "nv' in fault else ""
         raise EdgeCilError(f"cannot open camera {redact(name)}: GStreamer says {redact(fault)}{cure}")
     return cv2.VideoCapture(pipeline, cv2.CAP_GSTREAMER)
+
+
+def _open_stream(url: str, threads: int = 1) -> Any:
+    """Each further decoding thread holds back a frame, so there are only as many as the frames' size needs."""
+    cv2 = opencv()
+    options = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, OPEN_TIMEOUT_MS, cv2.CAP_PROP_READ_TIMEOUT_MSEC, READ_TIMEOUT_MS]
+    if not hasattr(cv2, "CAP_PROP_N_THREADS"):  # before OpenCV 4.7
+        return cv2.VideoCapture(url, cv2.CAP_FFMPEG, options)
+    capture = cv2.VideoCapture(url, cv2.CAP_FFMPEG, [*options, cv2.CAP_PROP_N_THREADS, threads])
+    if (needed := math.ceil(frame_pixels(capture) / PIXELS_A_THREAD)) <= threads:
+        return capture
+    capture.release()
+    return _open_stream(url, needed)
 
 
 def _open_device(source: str) -> Any:

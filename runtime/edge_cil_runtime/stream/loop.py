@@ -106,7 +106,7 @@ class Stream:
                 if self.live:
                     budget, single = self.model.budget, engine.cost.typical
                     spare = min(budget - shot.seconds, LONGEST_PAUSE * single) if budget else single
-                    self.adaptation.rest(spare - (perf_counter() - answered))
+                    self.adaptation.rest(shot, spare - (perf_counter() - answered))
             self._pass_on_notices()
         if self._unreadable:
             raise EdgeCilError("\n".join(self._unreadable))

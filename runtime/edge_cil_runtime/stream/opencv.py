@@ -20,6 +20,10 @@ def opencv() -> Any:
     return cv2
 
 
+def frame_pixels(capture: Any) -> float:
+    return capture.get(opencv().CAP_PROP_FRAME_WIDTH) * capture.get(opencv().CAP_PROP_FRAME_HEIGHT)
+
+
 def halved(picture: np.ndarray, least_side: int, most_times: int = 8) -> np.ndarray:
     """Averaged down while its sides stay at least this long. Halvings are much faster than any other resize."""
     for _ in range(most_times):

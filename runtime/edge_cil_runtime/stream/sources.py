@@ -14,7 +14,7 @@ from edge_cil_runtime.images import SUFFIXES, ImageLike, describe, expand_folder
 from edge_cil_runtime.limits import MAX_PIXELS
 from edge_cil_runtime.stream.cameras import is_live, open_camera
 from edge_cil_runtime.stream.frames import Frame, Notice, Source
-from edge_cil_runtime.stream.opencv import file_name, opencv
+from edge_cil_runtime.stream.opencv import file_name, frame_pixels, opencv
 from edge_cil_runtime.stream.redaction import redact
 
 FIRST_RETRY, LONGEST_RETRY = 0.1, 1.0  # seconds
@@ -33,7 +33,8 @@ def open_source(source: int | str | os.PathLike[str], default_fps: float) -> Sou
     capture = cv2.VideoCapture(file_name(name))
     if not capture.isOpened():
         raise EdgeCilError(f"cannot read {name}: it is damaged, or not a video")
-    if capture.get(cv2.CAP_PROP_FRAME_WIDTH) * capture.get(cv2.CAP_PROP_FRAME_HEIGHT) > MAX_PIXELS:
+    capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)  # some releases leave a phone's video on its side
+    if frame_pixels(capture) > MAX_PIXELS:
         raise EdgeCilError(f"cannot read {name}: its frames have more than {MAX_PIXELS // 10**6} megapixels")
     fps, length = _rate(capture, default_fps), max(0, int(capture.get(cv2.CAP_PROP_FRAME_COUNT)))
     return Source(name, "video", fps, partial(_video_frames, name, capture, fps, length), length or None)
@@ -77,7 +78,7 @@ def _pictures(capture: Any, stop: Event) -> Iterator[Any]:
         read, picture = capture.read()
         if not read:
             return
-        yield cv2.cvtColor(picture, cv2.COLOR_BGR2RGB if picture.ndim == 3 else cv2.COLOR_GRAY2RGB, picture)
+        yield cv2.cvtColor(picture, cv2.COLOR_BGR2RGB if picture.ndim == 3 else cv2.COLOR_GRAY2RGB)
 
 
 def _video_frames(name: str, capture: Any, fps: float, length: int, stop: Event) -> Iterator[Frame | Notice]:

@@ -146,3 +146,13 @@ def test_uploads_forget_the_array_that_has_gone_unused_the_longest():
     known = Uploads(lambda array: uploaded.append(id(array)) or len(uploaded), kept=2)
     assert [known[array] for array in (first, second, first, third, first, second)] == [1, 2, 1, 3, 1, 4]
     assert uploaded == [*map(id, arrays), id(second)]
+
+
+def test_openvino_leaves_another_users_cache_alone(model, photos, monkeypatch):
+    cache = model / "cache" / "openvino"
+    shutil.rmtree(cache, ignore_errors=True)
+    cache.mkdir(parents=True)
+    monkeypatch.setattr("os.access", lambda path, _: path != cache)  # tests may run as root, who can write anywhere
+    with edge_cil.load(model, backend="openvino") as loaded:
+        assert loaded.predict(photos / "first/gear/000.jpg").label == "gear"
+    assert not any(cache.iterdir())

@@ -81,7 +81,7 @@ def test_messages_wait_for_the_broker_in_a_bounded_queue(tmp_path, exported, mon
     monkeypatch.setattr(mqtt, "MAX_QUEUED", 5)
     with edge_cil.load(exported) as model, Mosquitto(tmp_path) as broker, broker.subscribed() as messages:
         sink = Mqtt(broker.url, model.stream(StandInCamera(None).source, adapt="off"))
-        until(lambda: payloads(messages, "status"))
+        until(lambda: payloads(messages, "status") and sink._caught_up)
         broker.processes[0].send_signal(signal.SIGSTOP)
         for number in range(50):
             sink.notice({"event": number})
@@ -91,6 +91,24 @@ def test_messages_wait_for_the_broker_in_a_bounded_queue(tmp_path, exported, mon
         sink.close()
         until(lambda: last(messages, "status") == "offline")
     assert [record["event"] for record in payloads(messages, "event")] == [0, 1, 2, 3, 4]
+
+
+@needs_mosquitto
+def test_a_message_does_not_overtake_the_waiting_ones_while_the_broker_is_slow_to_accept(tmp_path, exported):
+    broker = Mosquitto(tmp_path)
+    with edge_cil.load(exported) as model:
+        sink = Mqtt(broker.url, model.stream(StandInCamera(None).source, adapt="off"))
+    sink.notice({"event": "older"})
+    sink._client.loop_stop()  # or it could connect before the subscriber does
+    with broker, broker.subscribed() as messages:
+        broker.processes[0].send_signal(signal.SIGSTOP)
+        sink._client.loop_start()
+        until(lambda: sink._client.socket())
+        sink.notice({"event": "newer"})
+        broker.processes[0].send_signal(signal.SIGCONT)
+        until(lambda: len(payloads(messages, "event")) == 2)
+        sink.close()
+    assert [record["event"] for record in payloads(messages, "event")] == ["older", "newer"]
 
 
 @needs_mosquitto

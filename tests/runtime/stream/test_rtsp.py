@@ -2,6 +2,8 @@ import signal
 
 import pytest
 
+from edge_cil_runtime.stream.cameras import open_camera
+from edge_cil_runtime.stream.opencv import opencv
 from tests.conftest import cli
 from tests.rig import FFMPEG, MEDIAMTX, Command, RtspCamera, http
 
@@ -38,3 +40,22 @@ def test_run_outlives_a_killed_and_a_hung_server_and_a_change_of_size(tmp_path, 
     assert all(kinds[number + 1] == "camera_back" for number, kind in enumerate(kinds) if kind == "camera_lost")
     assert "cannot open camera" in wrong
     assert "s3cret" not in "".join([*run.output, *run.log, status.text, wrong])
+
+
+@pytest.mark.parametrize(("size", "threads"), [("1920x1080", 1), ("2560x1440", 2)])
+def test_no_more_threads_hold_back_frames_than_their_size_needs(tmp_path, video, size, threads):
+    camera = RtspCamera(tmp_path, video)
+    camera.size = size
+    with camera:
+        capture = open_camera(camera.url)
+        assert capture.read()[0] and capture.get(opencv().CAP_PROP_N_THREADS) == threads
+        capture.release()
+
+
+def test_a_camera_with_key_frames_seven_seconds_apart_opens(tmp_path, video):
+    camera = RtspCamera(tmp_path, video)
+    camera.key_frame_seconds = 7
+    with camera:
+        capture = open_camera(camera.url)
+        assert capture.read()[0]
+        capture.release()
