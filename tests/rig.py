@@ -111,8 +111,6 @@ def payloads(messages, leaf):
 class RtspCamera(Server):
     """mediamtx, and ffmpeg playing a video to it over and over in H.264."""
 
-    key_frame_seconds = 1
-
     def __init__(self, folder, video, fps=15):
         super().__init__()
         self.video, self.fps, self.size, self.config = video, fps, "320x240", Path(folder) / "mediamtx.yml"
@@ -135,8 +133,7 @@ class RtspCamera(Server):
         self._launch(MEDIAMTX, self.config)
         plain = f"rtsp://127.0.0.1:{self.port}/belt"
         playing = ["-re", "-stream_loop", "-1", "-i", self.video, "-an", "-s", self.size, "-r", self.fps]
-        coding = "-c:v libx264 -preset ultrafast -tune zerolatency -pix_fmt yuv420p -threads 1"
-        coding += f" -sc_threshold 0 -g {self.fps * self.key_frame_seconds}"
+        coding = f"-c:v libx264 -preset ultrafast -tune zerolatency -pix_fmt yuv420p -g {self.fps} -threads 1"
         command = [FFMPEG, *playing, *coding.split(), "-f", "rtsp", "-rtsp_transport", "tcp", plain]
         self.processes.append(subprocess.Popen(list(map(str, command)), **QUIET))
         until(published)

@@ -23,6 +23,7 @@ class OpenVinoBackend(Backend):
         config: dict[str, object] = {"PERFORMANCE_HINT": "LATENCY"}
         if parallel:
             config = {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": str(self.lanes)}
+        config["ENABLE_CPU_PINNING"] = False  # or two cameras' processes would be pinned to the same cores
         if self.precision == "fp32":
             config["INFERENCE_PRECISION_HINT"] = "f32"  # else it computes in bf16 wherever it can
         cache = graph.cache / self.name  # another user's run may have made it, and OpenVINO fails if it cannot write

@@ -82,12 +82,14 @@ def _pictures(capture: Any, stop: Event) -> Iterator[Any]:
 
 
 def _video_frames(name: str, capture: Any, fps: float, length: int, stop: Event) -> Iterator[Frame | Notice]:
-    count, time = 0, 0.0
+    cv2, count, time = opencv(), 0, 0.0
+    # That release, which is Debian 12's and Ubuntu 24.04's, turns a phone's video the wrong way round.
+    inverted = cv2.__version__.startswith("4.6.") and capture.get(cv2.CAP_PROP_ORIENTATION_META) % 180 == 90
     try:
         for picture in _pictures(capture, stop):
-            stamped = capture.get(opencv().CAP_PROP_POS_MSEC) / 1000
+            stamped = capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
             time = stamped if stamped > time else time + bool(count) / fps
-            yield Frame(name, count, time, picture)
+            yield Frame(name, count, time, cv2.flip(picture, -1) if inverted else picture)
             count += 1
     finally:
         capture.release()

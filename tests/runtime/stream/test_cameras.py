@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 from unittest.mock import Mock, call
 
 import pytest
@@ -8,6 +9,7 @@ from edge_cil import EdgeCilError
 from edge_cil_runtime.stream import cameras
 from edge_cil_runtime.stream.opencv import opencv
 from tests.conftest import SOURCE_PATH, json_lines
+from tests.rig import FFMPEG, QUIET
 
 LIVE = [
     *("0", "12", "/dev/video2", "/dev/v4l/by-id/usb-cam", "csi:0", "CSI:1", "rtsp://user:pa!ss@camera/1"),
@@ -111,6 +113,20 @@ print([picture.shape[0], picture.shape[1], *(round(value / 255) for value in pic
 def test_a_real_pipeline_gives_rgb_frames(system_python, pipeline):
     result = system_python(FIRST_FRAME, pipeline)
     assert json_lines(result.stdout) == [[720, 1280, 1, 0, 0]], result.stderr
+
+
+@pytest.mark.skipif(not FFMPEG, reason="ffmpeg is not installed")
+@pytest.mark.parametrize("angle", [90, 180, 270])
+def test_a_phones_video_is_upright_with_pips_opencv_and_the_systems(system_python, tmp_path, angle):
+    def ffmpeg(arguments):
+        return subprocess.run([FFMPEG, *arguments.split()], cwd=tmp_path, **QUIET).returncode == 0
+
+    ffmpeg("-f lavfi -i color=black:s=64x48,drawbox=0:0:32:24:red:fill,drawbox=32:0:32:24:blue:fill -t 1 plain.mp4")
+    if not ffmpeg(f"-display_rotation {angle} -i plain.mp4 -c copy phone.mp4"):  # before ffmpeg 6
+        ffmpeg(f"-i plain.mp4 -c copy -metadata:s:v rotate={angle} phone.mp4")
+    shown = {90: [64, 48, 0, 0, 1], 180: [48, 64, 0, 0, 0], 270: [64, 48, 0, 0, 0]}[angle]
+    ours = subprocess.run([sys.executable, "-c", FIRST_FRAME, tmp_path / "phone.mp4"], capture_output=True, text=True)
+    assert json_lines(ours.stdout) == json_lines(system_python(FIRST_FRAME, tmp_path / "phone.mp4").stdout) == [shown]
 
 
 def test_a_model_answers_a_real_pipeline(system_python, exported, photos):

@@ -1,6 +1,5 @@
 import gc
 import shutil
-import subprocess
 import threading
 import weakref
 from dataclasses import replace
@@ -17,7 +16,7 @@ from edge_cil_runtime.stream import sinks, sources
 from edge_cil_runtime.stream.frames import Frame, Source
 from edge_cil_runtime.stream.live import newest
 from edge_cil_runtime.stream.sinks import Background, Sink
-from tests.rig import FFMPEG, StandInCamera, running, until
+from tests.rig import StandInCamera, running, until
 
 
 class Recorder(Sink):
@@ -137,22 +136,6 @@ def test_a_looped_video_counts_on(video):
     frames = list(islice(sources.looped(str(video), 30).read(threading.Event()), 100))
     assert [(one.index, one.time) for one in frames] == [(n, pytest.approx(n / 15, abs=1e-3)) for n in range(100)]
     assert np.array_equal(frames[0].picture, frames[96].picture)
-
-
-@pytest.mark.skipif(not FFMPEG, reason="ffmpeg is not installed")
-def test_a_phones_video_is_upright(tmp_path, video):
-    def ffmpeg(*arguments):
-        subprocess.run([FFMPEG, "-v", "error", *arguments], cwd=tmp_path, check=True)
-
-    ffmpeg("-i", video, "-frames:v", "1", "plain.mp4")
-    if subprocess.run(
-        [FFMPEG, "-display_rotation", "90", "-i", "plain.mp4", "-c", "copy", "phone.mp4"], cwd=tmp_path
-    ).returncode:
-        ffmpeg("-i", "plain.mp4", "-c", "copy", "-metadata:s:v", "rotate=90", "phone.mp4")  # before ffmpeg 6
-    ffmpeg("-i", "phone.mp4", "shown.png")
-    [frame] = sources.open_source(tmp_path / "phone.mp4", 30).read(threading.Event())
-    assert frame.picture.shape == (480, 360, 3)
-    assert np.abs(frame.picture - np.asarray(Image.open(tmp_path / "shown.png"), int)).mean() < 3
 
 
 def test_a_region_keeps_its_place_when_the_frame_changes_size(real, photos):

@@ -1,11 +1,14 @@
 import signal
+import subprocess
+from contextlib import suppress
 
 import pytest
 
+from edge_cil import EdgeCilError
 from edge_cil_runtime.stream.cameras import open_camera
 from edge_cil_runtime.stream.opencv import opencv
 from tests.conftest import cli
-from tests.rig import FFMPEG, MEDIAMTX, Command, RtspCamera, http
+from tests.rig import FFMPEG, MEDIAMTX, QUIET, Command, RtspCamera, free_port, http, until
 
 pytestmark = pytest.mark.skipif(not (MEDIAMTX and FFMPEG), reason="mediamtx or ffmpeg is not installed")
 
@@ -52,10 +55,19 @@ def test_no_more_threads_hold_back_frames_than_their_size_needs(tmp_path, video,
         capture.release()
 
 
-def test_a_camera_with_key_frames_seven_seconds_apart_opens(tmp_path, video):
-    camera = RtspCamera(tmp_path, video)
-    camera.key_frame_seconds = 7
-    with camera:
-        capture = open_camera(camera.url)
-        assert capture.read()[0]
-        capture.release()
+def test_a_stream_that_is_joined_seconds_before_a_key_frame_opens(tmp_path):
+    clip, url = tmp_path / "clip.ts", f"tcp://127.0.0.1:{free_port()}"
+    drawing = "-f lavfi -i testsrc=s=160x120:r=10 -t 12 -c:v libx264 -preset ultrafast -tune zerolatency -g 50"
+    subprocess.run([FFMPEG, *drawing.split(), clip], check=True, **QUIET)
+    joined_late = "-ss 1 -c copy -copyinkf -f mpegts"
+    server = subprocess.Popen([FFMPEG, "-re", "-i", clip, *joined_late.split(), f"{url}?listen"], **QUIET)
+
+    def opened():
+        with suppress(EdgeCilError):
+            return open_camera(url)
+
+    try:
+        assert until(opened).read()[0]
+    finally:
+        server.kill()
+        server.wait()
