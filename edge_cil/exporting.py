@@ -16,6 +16,7 @@ from edge_cil_runtime.backends.base import EngineFailed, Graph
 from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.errors import EdgeCilError, require
 from edge_cil_runtime.model.exports import Export, publish_export, read_exports
+from edge_cil_runtime.model.files import write_atomically
 from edge_cil_runtime.model.manifest import Manifest
 from edge_cil_runtime.model.store import Store
 
@@ -135,3 +136,5 @@ def _copy_model(store: Store, manifest: Manifest, destination: Store) -> None:
         store.copy_blobs(manifest, destination)
         copy = manifest.model_copy(update={"sources": (), "pending": ()})
         destination.commit(copy, "export")
+        if store.regions.exists() and not destination.regions.exists():
+            write_atomically(destination.regions, store.regions.read_bytes())

@@ -73,8 +73,6 @@ def run_stream(stream: Stream, outputs: OutputSettings, on_serving: Callable[[st
                 on_serving(link)
         _attach_sinks(stream, outputs)
         log.info("running %s on %s %s", stream.source.name, backend.name, backend.precision)
-        if stream.region:
-            log.info("seeing the region that was set on the page; --roi 0,0,1,1 sees the whole frame")
         started = shown = perf_counter()
         with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=sys.stdout.isatty()) as status:
             for prediction in stream:

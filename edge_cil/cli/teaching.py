@@ -1,5 +1,6 @@
 """The commands that change a model's classes."""
 
+import os
 import shlex
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -56,7 +57,10 @@ def teach(
 ) -> None:
     """Teach class NAME from photos or the camera, with no training. Creates MODEL if there is none."""
     from edge_cil.teaching import teach
+    from edge_cil_runtime.images import is_image_name
 
+    if is_image_name(name) and os.path.isfile(name):
+        raise click.UsageError(f"{name} is a photo; give the class's name before the photos")
     if bool(photos) == (camera is not None):
         raise click.UsageError("give either photos or --camera")
     report = teach(model, name, photos, camera, seconds, roi, dry_run, LoadSettings(**loading), creating)

@@ -10,7 +10,7 @@ import numpy as np
 from edge_cil.doctor import Finding
 from edge_cil_runtime.backends import forms, is_installed, open_backend, open_graph
 from edge_cil_runtime.backends.base import Backend, Graph
-from edge_cil_runtime.backends.proof import CASES, failed_cases, probe_errors, run_probes
+from edge_cil_runtime.backends.proof import CASES, allowed_error, failed_cases, probe_errors, run_probes
 from edge_cil_runtime.classify.classifier import Classifier
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.exports import Export, read_exports
@@ -75,4 +75,5 @@ def _prove(subject: str, open_it: Callable[[], Backend], norms: np.ndarray, expo
     held = "pictures differ; a change of LayerNorm and an adapter switch take effect, and are undone"
     if export is None:
         return Finding("ok", subject, f"{held} (only an export stores outputs to compare with)")
-    return Finding("ok", subject, f"within {probe_errors(outputs, export).max():.2%} of the stored outputs; {held}")
+    error_found, allowed = probe_errors(outputs, export).max(), allowed_error(export)
+    return Finding("ok", subject, f"within {error_found:.2%} of the stored outputs, of {allowed:.0%} allowed; {held}")

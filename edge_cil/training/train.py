@@ -89,7 +89,8 @@ class Trainer:
                 self._extend(known, source, advance)
             for number, task in enumerate(tasks):
                 self._learn_task({name: classes[name] for name in task}, tasks[number + 1 :], source, advance)
-                log.info("task %d of %d is saved: %d classes", number + 1, len(tasks), len(task))
+                which = f"task {number + 1} of {len(tasks)}" if len(tasks) > 1 else "the task"
+                log.info("%s is saved: %d classes", which, len(task))
         return True
 
     def _plan(self, names: list[str]) -> Sequence[tuple[str, ...]]:

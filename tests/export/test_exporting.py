@@ -99,6 +99,7 @@ def test_a_new_task_leaves_every_graph_as_it_was(model, portable, photos):
 
 def test_out_twice_gives_one_complete_copy_and_leaves_the_model(trained, photos, tmp_path):
     source, out = shutil.copytree(trained, tmp_path / "source"), tmp_path / "for the device"
+    (source / "regions.json").write_text(regions := '{"csi:0": {"x": 0, "y": 0, "width": 0.5, "height": 1}}')
     edge_cil.export(source, out=out, target="onnxruntime", precision="int8")
     with edge_cil.load(source) as loaded:
         loaded.teach("key", photos / "extra" / "key")
@@ -107,6 +108,7 @@ def test_out_twice_gives_one_complete_copy_and_leaves_the_model(trained, photos,
     shutil.rmtree(source)
     with edge_cil.load(out) as loaded:
         assert loaded.warm_up().backend.precision == "fp32" and "key" in loaded.classifier.names
+    assert (out / "regions.json").read_text() == regions
     assert str(photos) not in (out / "model.json").read_text()
 
 

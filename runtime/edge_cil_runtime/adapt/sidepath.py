@@ -21,7 +21,7 @@ from edge_cil_runtime.probes import probe_pictures
 if TYPE_CHECKING:
     from edge_cil_runtime.loaded import Model
 
-ACTIVATION_BYTES = 150e6  # what one micro-batch may hold for its backward pass; a GPU allows a twentieth of its memory
+ACTIVATION_BYTES = 75e6  # what one micro-batch may hold for its backward pass; a GPU allows a twentieth of its memory
 CONTINUAL_LR = 0.005
 CONTINUAL_SCALE = 30.0
 MAX_GRADIENT = 5.0

@@ -36,9 +36,13 @@ def probe_errors(outputs: np.ndarray, export: Export) -> np.ndarray:
     return np.linalg.norm(outputs - references, axis=1) / np.linalg.norm(references, axis=1)
 
 
+def allowed_error(export: Export) -> float:
+    return max(TOLERANCE, 2 * export.probe_error)
+
+
 def failed_cases(outputs: np.ndarray, export: Export) -> list[str]:
     """A case passes when it is close to its reference, and differs from the first case as the reference does."""
-    close = probe_errors(outputs, export) <= max(TOLERANCE, 2 * export.probe_error)
+    close = probe_errors(outputs, export) <= allowed_error(export)
     moved, expected = (array - array[0] for array in (outputs, np.array(export.references)))
     follows = (moved * expected).sum(1) >= 0.3 * (expected * expected).sum(1)
     return [case for case, passed in zip(CASES, close & follows, strict=True) if not passed]

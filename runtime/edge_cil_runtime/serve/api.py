@@ -15,6 +15,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, StreamingResponse
 from PIL import Image
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel, Field
 
 from edge_cil_runtime.classify.prediction import Prediction
 from edge_cil_runtime.classify.preprocess import compact, decode
@@ -35,6 +36,30 @@ EVENT_INTERVAL, STATUS_INTERVAL = 0.1, 0.5  # seconds
 
 Name = Annotated[str, Body(embed=True)]
 FrameIds = Annotated[list[int], Body(embed=True)]
+
+
+class Strict(BaseModel, extra="forbid"):
+    """For a body with optional fields, where passing over a misspelt one would do something else."""
+
+
+class Teach(Strict):
+    name: str
+    images: list[UploadFile]
+    burst: bool = Field(False, description="They are a run of frames: keep the sharp, distinct ones.")
+    dry_run: bool = False
+
+
+class Forget(Strict):
+    name: str
+    move_to: str | None = None
+
+
+class Undo(Strict):
+    to: int | None = None
+
+
+class Freeze(Strict):
+    frozen: bool = True
 
 
 class Json(JSONResponse):
@@ -104,20 +129,17 @@ def _classes(api: APIRouter, device: Device) -> None:
         return Json(model.classes())
 
     @api.post("/api/classes", response_model=TeachReport)
-    async def teach(
-        name: Annotated[str, Form()],
-        images: list[UploadFile],
-        burst: Annotated[bool, Form(description="They are a run of frames: keep the sharp, distinct ones.")] = False,
-        dry_run: Annotated[bool, Form()] = False,
-    ) -> Response:
+    async def teach(body: Annotated[Teach, Form(media_type="multipart/form-data")]) -> Response:
         """Teach a class, new or not: the report of `teach --json`."""
-        if len(images) > MAX_PHOTOS:
+        if len(body.images) > MAX_PHOTOS:
             raise HTTPException(413, f"send at most {MAX_PHOTOS} photos at a time")
 
         def work() -> TeachReport:
             preprocessing = model.classifier.manifest.network.preprocessing
-            photos = [compact(decode(one.file.read(), preprocessing, one.filename), preprocessing) for one in images]
-            return model.teach(name, best_frames(photos) if burst else photos, dry_run)
+            photos = [
+                compact(decode(one.file.read(), preprocessing, one.filename), preprocessing) for one in body.images
+            ]
+            return model.teach(body.name, best_frames(photos) if body.burst else photos, body.dry_run)
 
         return Json(asdict(await device.change(work)))
 
@@ -126,14 +148,14 @@ def _classes(api: APIRouter, device: Device) -> None:
         return await changed(lambda: model.rename(name, new_name))
 
     @api.post("/api/classes/forget")
-    async def forget(name: Name, move_to: Annotated[str | None, Body()] = None) -> Response:
+    async def forget(body: Forget) -> Response:
         """Remove a class, or give its photos to the class `move_to`."""
-        return await changed(lambda: model.forget(name, move_to=move_to))
+        return await changed(lambda: model.forget(body.name, move_to=body.move_to))
 
     @api.post("/api/classes/undo")
-    async def undo(to: Annotated[int | None, Body(embed=True)] = None) -> Response:
+    async def undo(body: Undo | None = None) -> Response:
         """Take back the last change, or return to the revision `to`."""
-        return await changed(lambda: model.undo(to))
+        return await changed(lambda: model.undo(body.to if body else None))
 
 
 def _review(api: APIRouter, device: Device) -> None:
@@ -184,8 +206,8 @@ def _camera(api: APIRouter, device: Device) -> None:
         await device.look_at(_monitor(device).stream, None)
 
     @api.post("/api/adaptation/freeze", status_code=204)
-    def freeze(frozen: Annotated[bool, Body(embed=True)] = True) -> None:
-        _monitor(device).stream.adaptation.freeze(frozen)
+    def freeze(body: Freeze | None = None) -> None:
+        _monitor(device).stream.adaptation.freeze(body is None or body.frozen)
 
     @api.post("/api/adaptation/reset", status_code=204)
     def reset() -> None:

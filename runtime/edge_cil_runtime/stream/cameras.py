@@ -53,6 +53,10 @@ def open_camera(source: str) -> Any:
     return capture
 
 
+def device_path(source: str) -> str:
+    return f"/dev/video{int(source)}" if source.isdecimal() else source
+
+
 def has_gstreamer() -> bool:
     cv2 = opencv()
     return cv2.videoio_registry.hasBackend(cv2.CAP_GSTREAMER)
@@ -99,7 +103,7 @@ def _open_device(source: str) -> Any:
     cv2 = opencv()
     if sys.platform != "linux":
         return cv2.VideoCapture(int(source) if source.isdecimal() else source)
-    path = f"/dev/video{int(source)}" if source.isdecimal() else source
+    path = device_path(source)
     if os.path.exists(path) and not os.access(path, os.R_OK | os.W_OK):
         raise EdgeCilError(f"cannot open camera {source}: permission denied; run: sudo usermod -aG video $USER")
     capture = cv2.VideoCapture(path, cv2.CAP_V4L2)

@@ -46,10 +46,15 @@ class Lines(Sink):
         if path != "-":
             Path(path).parent.mkdir(parents=True, exist_ok=True)
         # Unbuffered: a line is out as soon as it is written, and a full disk leaves nothing to fail again at the end.
-        mode = "ab" if append and path != "-" else "wb"
-        self._file = open(sys.stdout.fileno() if path == "-" else path, mode, 0, closefd=path != "-")  # noqa: SIM115
+        self._file = open(
+            sys.stdout.fileno() if path == "-" else path, "wb" if path == "-" else "ab", 0, closefd=path != "-"
+        )  # noqa: SIM115
+        self._stale = not append and path != "-" and os.path.isfile(path)  # a run that is refused leaves it as it was
 
     def write(self, text: str) -> None:
+        if self._stale:
+            self._stale = False
+            self._file.truncate(0)
         line, written = text.encode(errors="backslashreplace") + b"\n", 0
         try:
             while written < len(line):

@@ -28,6 +28,7 @@ class AnnotatedVideo(Sink):
         if self._path.suffix.lower() not in CODECS:
             raise EdgeCilError(f"cannot write {path}: a video's name must end in {', '.join(CODECS)}")
         self._path.parent.mkdir(parents=True, exist_ok=True)
+        opencv()  # to say now if it is missing
         self._writer: Any = None
         self._size = PHOTO_SIZE
         self._written = 0
