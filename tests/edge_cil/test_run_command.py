@@ -152,6 +152,15 @@ def test_bad_input_gets_one_line_and_loses_nothing(tmp_path, exported, video, ar
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+def test_old_records_outlast_a_refused_region_and_give_way_to_new_ones(tmp_path, exported, video):
+    records = tmp_path / "records.jsonl"
+    records.write_text("old\n")
+    cli("run", exported, "--source", video, "--jsonl", records, "--roi", "900,0,90,90", status=1)
+    assert records.read_text() == "old\n"
+    cli("run", exported, "--source", video, "--jsonl", records, *PLAIN)
+    assert [record["frame"] for record in json_lines(records.read_text())] == list(range(48))
+
+
 def test_uncertain_frames_are_saved_once_each_and_up_to_the_cap(tmp_path, real, photos):
     source, kept = tmp_path / "source", tmp_path / "kept"
     source.mkdir()

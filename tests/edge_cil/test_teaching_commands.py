@@ -91,6 +91,10 @@ def test_a_mistake_is_one_line_and_changes_nothing(small, arguments, status, mes
     assert Store(small).manifest() == before
 
 
+def test_a_photo_is_not_taken_for_the_name_that_was_left_out(small, photos):
+    assert "is a photo" in cli("teach", small, *sorted((photos / "extra/key").iterdir()), status=2).stderr
+
+
 def teach(folder, name, photos=(), camera=None, seconds=5, roi=None, dry_run=False, **creating):
     return teaching.teach(str(folder), name, photos, camera, seconds, roi, dry_run, LoadSettings(), creating)
 

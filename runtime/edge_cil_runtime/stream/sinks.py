@@ -42,14 +42,14 @@ class Lines(Sink):
 
     def __init__(self, path: str, append: bool = False) -> None:
         super().__init__()
-        self._name = "standard output" if path == "-" else path
-        if path != "-":
+        to_file = path != "-"
+        self._name = path if to_file else "standard output"
+        self._stale = to_file and not append and os.path.isfile(path)  # a run that is refused leaves it as it was
+        if to_file:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
         # Unbuffered: a line is out as soon as it is written, and a full disk leaves nothing to fail again at the end.
-        self._file = open(
-            sys.stdout.fileno() if path == "-" else path, "wb" if path == "-" else "ab", 0, closefd=path != "-"
-        )  # noqa: SIM115
-        self._stale = not append and path != "-" and os.path.isfile(path)  # a run that is refused leaves it as it was
+        target, mode = (path, "ab") if to_file else (sys.stdout.fileno(), "wb")
+        self._file = open(target, mode, 0, closefd=to_file)  # noqa: SIM115
 
     def write(self, text: str) -> None:
         if self._stale:
