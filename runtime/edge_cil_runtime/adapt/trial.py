@@ -136,4 +136,4 @@ class Trial:
             )
             return classifier.unknowns.familiarity(embedding), int(classifier.head.cosines(embedding).argmax())
 
-        return ordered_map(judge, judges, lanes, lanes - 1)
+        return ordered_map(judge, judges, lanes, lanes - 1) if lanes > 1 else map(judge, judges)
