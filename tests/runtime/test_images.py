@@ -110,7 +110,8 @@ def test_a_rotated_jpeg_and_its_upright_twin_are_one_photo_to_train_teach_and_pr
         assert [model.predict(route).top for route in routes] == [model.predict(twin).top] * 4
 
 
-def test_a_file_and_a_camera_frame_give_the_same_input(tmp_path):
+@pytest.mark.parametrize(("size", "rounding"), [(224, 0), (32, 1)])  # for the latter, the frame is halved first
+def test_a_file_and_a_camera_frame_give_the_same_input(tmp_path, exported, size, rounding):
     frame = np.zeros((360, 640, 3), np.uint8)
     frame[:, ::2] = 255
     frame[:, 320:, 1:] = 0
@@ -118,11 +119,10 @@ def test_a_file_and_a_camera_frame_give_the_same_input(tmp_path):
     video = cv2.VideoWriter(str(tmp_path / "stripes.avi"), cv2.VideoWriter.fourcc(*"FFV1"), 10, (640, 360))
     video.write(frame[..., ::-1].copy())
     video.release()
-    with edge_cil.load(copy_stored(tmp_path / "model")) as model:
+    with edge_cil.load(exported if size == 224 else copy_stored(tmp_path / "model")) as model:
         [(shot, _)] = model.stream(tmp_path / "stripes.avi", adapt="off").results()
-        assert np.array_equal(
-            shot.pixels, load_pixels(encoded(frame, "PNG"), model.classifier.manifest.network.preprocessing)
-        )
+        from_file = load_pixels(encoded(frame, "PNG"), model.classifier.manifest.network.preprocessing)
+    assert from_file.shape == (size, size, 3) and np.abs(shot.pixels - from_file.astype(int)).mean() <= rounding
     pixels = load_pixels(frame, WHOLE)
     assert np.abs(pixels[:, 5:105] - 127.5).max() < 8 and np.abs(pixels[:, 119:219] - [127.5, 0, 0]).max() < 8
 

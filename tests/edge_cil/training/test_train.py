@@ -143,7 +143,10 @@ def test_dpta_answers_as_its_published_rule(tmp_path, backbone, photos, both, fi
     for top_k in (1, 3, 50):
         with edge_cil.load(tmp_path, top_k=top_k) as model:
             for index, path in enumerate(queries):
-                shortlist = sorted(CLASSES, key=lambda name: -raw[name][index])[:top_k]
+                ranked = sorted(CLASSES, key=lambda name: -raw[name][index])
+                shortlist = ranked[:top_k]
+                if top_k < len(ranked) and raw[shortlist[-1]][index] - raw[ranked[top_k]][index] < 1e-6:
+                    continue  # a tie, which rounding decides
                 expected, prediction = max(shortlist, key=lambda name: augmented[name][index]), model.predict(path)
                 assert prediction.top[0].label == expected
                 assert prediction.passes == 1 + len({own[name] for name in shortlist} - {manifest.first_adapter})

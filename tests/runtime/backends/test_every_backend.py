@@ -148,11 +148,12 @@ def test_uploads_forget_the_array_that_has_gone_unused_the_longest():
     assert uploaded == [*map(id, arrays), id(second)]
 
 
-def test_openvino_leaves_another_users_cache_alone(model, photos, monkeypatch):
-    cache = model / "cache" / "openvino"
+def test_openvino_leaves_another_users_cache_alone(tmp_path, exported, photos, monkeypatch):
+    folder = shutil.copytree(exported, tmp_path / "model")
+    cache = folder / "cache" / "openvino"
     shutil.rmtree(cache, ignore_errors=True)
     cache.mkdir(parents=True)
     monkeypatch.setattr("os.access", lambda path, _: path != cache)  # tests may run as root, who can write anywhere
-    with edge_cil.load(model, backend="openvino") as loaded:
+    with edge_cil.load(folder, backend="openvino") as loaded:
         assert loaded.predict(photos / "first/gear/000.jpg").label == "gear"
     assert not any(cache.iterdir())
