@@ -73,6 +73,10 @@ def _parse_source(_context: click.Context, _parameter: click.Parameter, name: st
     return name
 
 
+def _parse_camera(context: click.Context, parameter: click.Parameter, name: str | None) -> int | str | None:
+    return int(name) if name and name.isdecimal() else _parse_source(context, parameter, name)
+
+
 def source_option(help: str) -> Callable[[Command], Command]:
     return click.option("--source", metavar="VIDEO|FOLDER|URL|PIPELINE", callback=_parse_source, help=help)
 
@@ -84,7 +88,7 @@ camera_option = click.option(
     "--camera",
     is_flag=False,
     flag_value="0",
-    callback=lambda *given: int(name) if (name := _parse_source(*given)) and name.isdecimal() else name,
+    callback=_parse_camera,
     metavar="[0|/dev/video2|csi:0]",
     help="A camera; the first by default.",
 )

@@ -157,9 +157,11 @@ class Stream:
         return shot
 
     def _prepare(self, shot: Shot) -> Shot:
+        if shot.reused:
+            return shot
         started = perf_counter()
         try:
-            shot.pixels, shot.shrunk = None if shot.reused else self._pixels(shot), None
+            shot.pixels, shot.shrunk = self._pixels(shot), None
         except EdgeCilError as error:
             shot.error = error
         shot.seconds += perf_counter() - started
