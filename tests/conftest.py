@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -29,19 +28,6 @@ def or_prebuilt(build):
         return Path(PREBUILT[build.__name__]) if build.__name__ in PREBUILT else build(**others)
 
     return fixture
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    """In such a run, a test that stops for want of torch, or of a browser's driver, is skipped."""
-    report = yield
-    wanted = r"(?m)^E .*(No module named '(torch|timm|torchvision|playwright)'|torch is not installed)"
-    if PREBUILT and report.failed and re.search(wanted, report.longreprtext):
-        report.outcome, report.longrepr = "skipped", (str(report.fspath), 0, "needs what a device lacks")
-    return report
-
-
-pytest_make_collect_report = pytest_runtest_makereport
 
 
 def save_backbone(network, folder, **model_args):

@@ -9,7 +9,7 @@ fi
 gstreamer_venv=~/.cache/edge-cil-ci/gstreamer
 if [ ! -e "$gstreamer_venv/installed" ]; then
     /usr/bin/python3 -m venv --system-site-packages "$gstreamer_venv"
-    "$gstreamer_venv/bin/pip" install --quiet numpy==1.26.4 click filelock onnxruntime pillow pydantic rich \
+    "$gstreamer_venv/bin/pip" install --quiet numpy==1.26.4 av click filelock onnxruntime pillow pydantic rich \
         safetensors threadpoolctl --upgrade
     touch "$gstreamer_venv/installed"
 fi

@@ -1,4 +1,4 @@
-"""The runtime's tests again, as on JetPack 6: Python 3.10 and numpy 1.26. Those that need torch skip there."""
+"""The runtime's tests again, as on JetPack 6: Python 3.10 and numpy 1.26. Those marked `workstation` are left out."""
 
 import json
 import os
@@ -26,9 +26,8 @@ def test_the_runtime_passes_on_jetpack_6s_python(request, tmp_path):
         return subprocess.run([PYTHON, *arguments], capture_output=True, text=True, **options)
 
     assert run("-c", "import sys, numpy; print(sys.version_info[:2], numpy.__version__)").stdout == "(3, 10) 1.26.4\n"
-    result = run(
-        "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path}", "tests/runtime"
-    )
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path}", "-m", "not workstation"]
+    result = run("-m", "pytest", *options, "tests/runtime")
     assert result.returncode == 0, result.stdout[-20_000:] + result.stderr
     passed, skipped = (int(re.findall(rf"(\d+) {word}", result.stdout)[-1]) for word in ("passed", "skipped"))
     assert passed > 2 * skipped
