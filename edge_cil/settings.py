@@ -8,7 +8,7 @@ from edge_cil_runtime.settings import AdaptMode, Settings, StreamSettings, setti
 
 @dataclass(frozen=True)
 class EvalSettings(Settings):
-    corruption: str | None = setting(None, "NAME[:SEVERITY], such as gaussian_noise:3 or dark.")
+    corruption: str | None = setting(None, "NAME[:SEVERITY], such as gaussian_noise:3. Mix several with +.")
     order: Literal["shuffled", "sorted"] = setting("shuffled", "Sorted shows the images class by class.")
     adapt: AdaptMode = setting("off", "Test-time adaptation.")
     realtime: bool = setting(False, "Play the images at --fps, and drop those that come while one is answered.")

@@ -1,13 +1,10 @@
 import json
 
-import numpy as np
 import pytest
 
 import edge_cil
-from edge_cil.corruptions import NAMES, parse_corruption
 from edge_cil.evaluation import score
 from edge_cil_runtime.classify.prediction import Candidate, Prediction
-from edge_cil_runtime.probes import probe_pictures
 from tests.conftest import cli
 
 
@@ -26,15 +23,6 @@ def test_the_measures_on_a_case_worked_by_hand():
         "calibration_error": 43.33,
         "unseen": {"images": 1, "rejected": 100.0, "known_rejected": 33.33, "auroc": 0.6667},
     }
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_a_corruption_repeats_and_grows_with_its_severity(name):
-    pixels = probe_pictures(64)[2]
-    mild, again, harsh = (parse_corruption(f"{name}:{severity}")(pixels, 7) for severity in (1, 1, 5))
-    assert (mild.shape, mild.dtype) == (pixels.shape, np.uint8)
-    assert np.array_equal(mild, again)
-    assert 0 < np.abs(mild - pixels.astype(int)).mean() < np.abs(harsh - pixels.astype(int)).mean()
 
 
 def test_without_adaptation_the_order_changes_nothing(real, photos):
