@@ -1,4 +1,4 @@
-"""One task's adapter, trained with DPTA's centre-adapt loss."""
+"""Train one task's adapter with DPTA's centre-adapt loss."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,7 +25,7 @@ SSF_DEVIATION = 0.02
 
 
 def new_adapter(network: Network) -> Tensor:
-    """An adapter starts as the identity, with only its down weights random. Prompts and SSF start small."""
+    """Initialise an adapter as the identity: only its down projection is random. VPT and SSF get small values."""
     adapter = torch.zeros(network.adapter_shape)
     if network.tuning == "ssf":
         return adapter.normal_(0, SSF_DEVIATION)
@@ -43,11 +43,12 @@ def train_adapter(
     seed: int,
     advance: Callable[[int], None],
 ) -> np.ndarray:
+    """Return the trained adapter. `advance` is called with the number of images in each finished step."""
     device, width, classes = vit.mean.device, vit.network.backbone.width, max(labels) + 1
     torch.manual_seed(seed)
     adapter = nn.Parameter(new_adapter(vit.network).to(device))
     head = nn.Linear(width, classes).to(device)
-    # The centres are random codes that move slowly, not the class means. They are thrown away with the head.
+    # The centres are random codes that move slowly, not the class means. They and the head are not kept.
     centres = nn.Parameter(torch.randn(classes, width).to(device))
     optimizer = _optimizer([adapter, *head.parameters()], settings)
     centre_optimizer = torch.optim.RAdam([centres], settings.centre_lr)
@@ -60,15 +61,16 @@ def train_adapter(
     def summed_loss(pixels: Tensor, targets: Tensor) -> Tensor:
         with mixed_precision(device):
             features = vit(pixels, stored, adapter[None]).float()
-        pull = (features - centres.detach()[targets]).square().sum()
-        follow = (features.detach() - centres[targets]).square().sum()
-        loss = settings.centre_weight * pull + follow
+        # The two halves of the centre loss: one moves the features, and the other moves the centres.
+        feature_loss = (features - centres.detach()[targets]).square().sum()
+        centre_loss = (features.detach() - centres[targets]).square().sum()
+        loss = settings.centre_weight * feature_loss + centre_loss
         if settings.head == "none":
             return loss
         logits = head(features) if settings.head == "linear" else COSINE_SCALE * unit(features) @ unit(head.weight).T
         return loss + F.cross_entropy(logits, targets, reduction="sum")
 
-    torch.manual_seed(seed + ranks.RANK + 1)  # the ranks start alike, and each has its own dropout
+    torch.manual_seed(seed + ranks.RANK + 1)  # all ranks have the same initial weights, but their own dropout
     vit.train()
     try:
         for step in augmented_steps(paths, labels, vit.network.preprocessing, settings, seed):
@@ -103,13 +105,13 @@ def embed_batches(
 
 
 def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
-    """bf16 has fp32's range, so it needs no loss scaling."""
+    """Compute in bf16 where the hardware has it. It has FP32's range, so it needs no loss scaling."""
     return torch.autocast(device.type, torch.bfloat16, enabled=has_bf16(device.type))
 
 
 @cache
 def has_bf16(device: str) -> bool:
-    """In hardware. Timing it instead would let a busy machine change what a seed trains."""
+    """Tell whether the hardware has bf16. A timing test would make training depend on how busy the machine is."""
     return torch.cuda.is_bf16_supported(including_emulation=False) if device == "cuda" else "bf16" in cpu_name()
 
 

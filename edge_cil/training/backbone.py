@@ -1,4 +1,4 @@
-"""A timm ViT's weights in the layout of our network, proven to compute the same."""
+"""Convert a timm ViT's weights to our network's layout, and check that both compute the same embeddings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,10 +15,11 @@ from edge_cil.training.settings import TrainSettings
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.manifest import SSF_ROWS, Backbone, Network, Preprocessing
 from edge_cil_runtime.model.store import Arrays, Store
-from edge_cil_runtime.network.vit import ACTIVATIONS, EXPAND, ViT
+from edge_cil_runtime.network.baselines import EXPAND
+from edge_cil_runtime.network.vit import ACTIVATIONS, ViT
 from edge_cil_runtime.probes import probe_pictures
 
-TOLERANCE = 1e-3  # of the embedding's length
+TOLERANCE = 1e-3  # the largest error allowed, as a fraction of the embedding's length
 
 
 @dataclass(frozen=True)
@@ -46,14 +47,14 @@ class Pretrained:
 
 
 def load_pretrained(name: str) -> Pretrained:
-    """From a timm name or a folder."""
+    """Load a backbone by its timm name, or from a folder in timm's format."""
     source, full_name = _load(name)
     refusal = f"backbone {name} is not a plain class-token ViT"
     if not isinstance(source, VisionTransformer) or source.cls_token is None:
         raise EdgeCilError(f"{refusal}; try {TrainSettings.backbone}")
     try:
         pretrained = _describe(source, full_name, *_convert(source))
-        error = _difference(source, pretrained)
+        error = _relative_error(source, pretrained)
     except (AssertionError, AttributeError, RuntimeError, StopIteration, TypeError) as cause:
         raise EdgeCilError(f"{refusal}: it is built differently") from cause
     if not error < TOLERANCE:
@@ -73,6 +74,7 @@ def _load(backbone: str) -> tuple[nn.Module, str]:
 
 
 def _convert(source: Any) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Return the weights by our names, and the LayerNorm values as one array."""
     prefix = torch.cat([tokens for tokens in (source.cls_token, source.reg_token) if tokens is not None], dim=1)
     positions = source.pos_embed
     if not source.no_embed_class:
@@ -82,20 +84,21 @@ def _convert(source: Any) -> tuple[dict[str, np.ndarray], np.ndarray]:
         weights |= _affine("stem", source.norm_pre)
     layer_norms = []
     for index, block in enumerate(source.blocks):
-        at = f"blocks.{index}"
+        scope = f"blocks.{index}"
         for kind, fused in _affine("", block.attn.qkv).items():
             weights |= {
-                f"{at}.{name}{kind}": x for name, x in zip(("query", "key", "value"), fused.chunk(3), strict=True)
+                f"{scope}.{name}{kind}": x for name, x in zip(("query", "key", "value"), fused.chunk(3), strict=True)
             }
-        weights |= _affine(f"{at}.project", block.attn.proj, getattr(block.ls1, "gamma", None))
-        weights |= _affine(f"{at}.expand", block.mlp.fc1)
-        weights |= _affine(f"{at}.reduce", block.mlp.fc2, getattr(block.ls2, "gamma", None))
+        weights |= _affine(f"{scope}.project", block.attn.proj, getattr(block.ls1, "gamma", None))
+        weights |= _affine(f"{scope}.expand", block.mlp.fc1)
+        weights |= _affine(f"{scope}.reduce", block.mlp.fc2, getattr(block.ls2, "gamma", None))
         layer_norms += [block.norm1, block.norm2]
     norms = torch.stack([row for norm in (*layer_norms, source.norm) for row in (norm.weight, norm.bias)])
     return {name: x.detach().contiguous().numpy() for name, x in weights.items()}, norms.detach().numpy()
 
 
 def _affine(name: str, layer: Any, layer_scale: Tensor | None = None) -> Mapping[str, Tensor]:
+    """Return a layer's weight and bias, with a following LayerScale folded into them."""
     weight = layer.weight
     bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias
     if layer_scale is not None:
@@ -123,7 +126,7 @@ def _describe(source: Any, name: str, weights: Arrays, norms: np.ndarray) -> Pre
 
 
 @torch.no_grad()
-def _difference(source: nn.Module, pretrained: Pretrained) -> float:
+def _relative_error(source: nn.Module, pretrained: Pretrained) -> float:
     network = Network(
         backbone=pretrained.backbone, preprocessing=pretrained.preprocessing, tuning="adapter", rank=1, blocks=1
     )

@@ -16,7 +16,8 @@ from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.manifest import Network
 from edge_cil_runtime.model.photos import photo_id
 from edge_cil_runtime.model.store import Arrays
-from edge_cil_runtime.network.vit import ViT, best_device
+from edge_cil_runtime.network import create_vit
+from edge_cil_runtime.network.vit import best_device
 from edge_cil_runtime.threads import ordered_map
 
 Advance = Callable[[float], None]  # by a count of images
@@ -27,7 +28,7 @@ class Worker:
     def __init__(self, network: Network, weights: Arrays, norms: np.ndarray) -> None:
         with ranks.ordering((None, network, weights, norms)):
             self.network, self.norms = network, norms
-            self.vit = ViT(network, weights).to(best_device())
+            self.vit = create_vit(network, weights).to(best_device())
 
     def identify(self, paths: Sequence[Path], advance: Advance) -> list[Identity | EdgeCilError]:
         """Each image's photo id and look, or why it cannot be read."""

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from edge_cil_runtime.classify.classifier import Classifier
 from edge_cil_runtime.classify.heads import Head
 from edge_cil_runtime.model.store import Store
-from edge_cil_runtime.network.vit import ViT
+from edge_cil_runtime.network import load_vit
 from edge_cil_runtime.probes import probe_pictures
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class SidePath:
 
     def __init__(self, store: Store, classifier: Classifier, closed: Event | None = None) -> None:
         self.embedding_key, self._closed = classifier.manifest.embedding_key, closed or Event()
-        self.vit = ViT.load(store, classifier.manifest.network)
+        self.vit = load_vit(store, classifier.manifest.network)
         self.device = self.vit.mean.device
         self.stored = self.tensor(classifier.norms)
         self.adapter = None if classifier.first_adapter is None else self.tensor(classifier.first_adapter[None])

@@ -15,6 +15,7 @@ from edge_cil_runtime.backends.proof import TOLERANCE
 from edge_cil_runtime.backends.uploads import KEPT_ADAPTERS, KEPT_NORMS, MAX_BATCH, Uploads
 from edge_cil_runtime.model.manifest import Network
 from edge_cil_runtime.model.store import Store
+from edge_cil_runtime.network import load_vit
 from edge_cil_runtime.network.vit import ViT
 from edge_cil_runtime.probes import probe_pictures
 from edge_cil_runtime.threads import batched
@@ -131,5 +132,5 @@ def _agree(narrow: ViT, vit: ViT, norms: np.ndarray) -> bool:
 
 
 def open_network(store: Store, network: Network, norms: np.ndarray) -> Backend:
-    vit = ViT.load(store, network)
+    vit = load_vit(store, network)
     return CudaGraphBackend(vit, norms) if vit.mean.is_cuda else TorchBackend(vit)

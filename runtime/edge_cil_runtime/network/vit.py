@@ -1,6 +1,6 @@
 """A frozen ViT whose LayerNorm values and adapter are arguments, so that both can change between calls."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -8,14 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from edge_cil_runtime.model.manifest import SSF_ROWS, Network
-from edge_cil_runtime.model.store import Store
+from edge_cil_runtime.model.manifest import Network
 
 ADAPTER_SCALE = 0.1
 ADAPTER_DROPOUT = 0.1
-UNSEEN = -1e4  # added to an attention logit; fp16 holds it
-# SSF's rows in a block. Only the first block's PATCH is used, and only the last one's FINAL.
-PATCH, NORM1, QUERY, KEY, VALUE, PROJECT, NORM2, REDUCE, FINAL, EXPAND = range(10)  # EXPAND has all the rest
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -28,65 +24,54 @@ def best_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def modulate(tokens: Tensor, ssf: Tensor | None, row: int) -> Tensor:
-    """SSF: a scale, stored as its difference from 1, and a shift for each channel of [batch, tokens, channels]."""
-    if ssf is None:
-        return tokens
-    scale, shift = (half[:, row:].flatten(1)[:, None, : int(tokens.shape[2])] for half in ssf.split(SSF_ROWS, dim=1))
-    return tokens * (1 + scale) + shift
-
-
 class Block(nn.Module):
+    """A transformer block with an optional adapter. With `class_token_only`, it computes no other token's output."""
+
     def __init__(self, network: Network, hidden: int, class_token_only: bool) -> None:
         super().__init__()
         backbone = network.backbone
         self.width, self.heads, self.eps, self.rank = backbone.width, backbone.heads, backbone.eps, network.rank
         self.activation = ACTIVATIONS[backbone.activation]
-        self.class_token_only, self.tuning = class_token_only, network.tuning
+        self.class_token_only = class_token_only
         self.query, self.key, self.value, self.project = (nn.Linear(self.width, self.width) for _ in range(4))
         self.expand, self.reduce = nn.Linear(self.width, hidden), nn.Linear(hidden, self.width)
 
-    def forward(self, tokens: Tensor, norms: tuple[Tensor, ...], adapter: Tensor | None) -> Tensor:
-        bottleneck, prompts, ssf = (adapter if self.tuning == form else None for form in ("adapter", "vpt", "ssf"))
-        normed = modulate(F.layer_norm(tokens, (self.width,), norms[0], norms[1], self.eps), ssf, NORM1)
-        asking, mask = normed, None
-        if self.class_token_only:
-            tokens, asking = tokens[:, :1], normed[:, :1]
-        if prompts is not None:
-            normed, mask = self.prompt(normed, norms, prompts)
-        query = modulate(self.query(asking), ssf, QUERY)
-        key, value = modulate(self.key(normed), ssf, KEY), modulate(self.value(normed), ssf, VALUE)
-        tokens = tokens + modulate(self.project(self.attend(query, key, value, mask=mask)), ssf, PROJECT)
-        normed = modulate(F.layer_norm(tokens, (self.width,), norms[2], norms[3], self.eps), ssf, NORM2)
-        output = tokens + modulate(
-            self.reduce(self.activation(modulate(self.expand(normed), ssf, EXPAND))), ssf, REDUCE
-        )
-        return output if bottleneck is None else output + self.adapt(tokens, bottleneck)
+    def forward(self, tokens: Tensor, norms: Sequence[Tensor], adapter: Tensor | None) -> Tensor:
+        """`tokens` is [batch, tokens, width]. `norms` is the scale and the bias of each of the two LayerNorms."""
+        normed = self.normalise(tokens, *norms[:2])
+        attended = self.attend(self.query(self.outputs_of(normed)), self.key(normed), self.value(normed))
+        tokens = self.outputs_of(tokens) + self.project(attended)
+        output = tokens + self.mlp(self.normalise(tokens, *norms[2:]))
+        return output if adapter is None else output + self.adapt(tokens, adapter)
 
-    def prompt(self, normed: Tensor, norms: tuple[Tensor, ...], prompts: Tensor) -> tuple[Tensor, Tensor]:
-        """Deep VPT drops its tokens after each block, so they are only keys and values. One of zeros is hidden."""
-        prompts = prompts.expand(normed.shape[0], -1, -1)
-        hidden = UNSEEN * (prompts.abs().sum(2) == 0).to(normed.dtype)
-        mask = F.pad(hidden, (int(normed.shape[1]), 0))[:, None, None]
-        return torch.cat([normed, F.layer_norm(prompts, (self.width,), norms[0], norms[1], self.eps)], dim=1), mask
+    def outputs_of(self, tokens: Tensor) -> Tensor:
+        """Select the tokens that this block computes an output for."""
+        return tokens[:, :1] if self.class_token_only else tokens
 
-    def attend(self, *query_key_value: Tensor, mask: Tensor | None) -> Tensor:
-        query, key, value = (
-            x.reshape(-1, int(x.shape[1]), self.heads, self.width // self.heads).transpose(1, 2)
-            for x in query_key_value
-        )
+    def normalise(self, tokens: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+        return F.layer_norm(tokens, (self.width,), scale, bias, self.eps)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+        head_shape = (self.heads, self.width // self.heads)
+        query, key, value = (x.reshape(-1, x.shape[1], *head_shape).transpose(1, 2) for x in (query, key, value))
         attended = F.scaled_dot_product_attention(query, key, value, mask)
-        return attended.transpose(1, 2).reshape(-1, int(query.shape[2]), self.width)
+        return attended.transpose(1, 2).reshape(-1, query.shape[2], self.width)
+
+    def mlp(self, normed: Tensor) -> Tensor:
+        return self.reduce(self.activation(self.expand(normed)))
 
     def adapt(self, tokens: Tensor, adapter: Tensor) -> Tensor:
-        """AdaptFormer's bottleneck: beside the MLP, on the residual stream before its LayerNorm."""
+        """AdaptFormer's bottleneck. It runs beside the MLP, on the residual stream before its LayerNorm."""
         down, up, up_bias, down_bias = adapter.split([self.rank, self.rank, 1, 1], dim=1)
         hidden = F.relu(tokens @ down.transpose(1, 2) + down_bias[..., : self.rank])
         return F.dropout(hidden, ADAPTER_DROPOUT, self.training) @ (ADAPTER_SCALE * up) + ADAPTER_SCALE * up_bias
 
 
 class ViT(nn.Module):
-    prefix: Tensor  # [1, class and register tokens, width], their positions added
+    """The ViT with bottleneck adapters. `create_vit` chooses between it and the other tuning methods."""
+
+    block_type = Block
+    prefix: Tensor  # [1, class and register tokens, width], with their position embeddings added
     positions: Tensor  # [1, patches, width]
     mean: Tensor
     scale: Tensor
@@ -95,14 +80,16 @@ class ViT(nn.Module):
         super().__init__()
         self.network = network
         backbone, preprocessing = network.backbone, network.preprocessing
+        self.patches_depth = max(1, 2 * backbone.depth // 3)  # the "patches" output follows this many blocks
         state = {name: torch.tensor(array) for name, array in weights.items()}
         patch, hidden = state["patch.weight"].shape[-1], len(state["blocks.0.expand.bias"])
         with torch.device("meta"):
             self.patch = nn.Conv2d(3, backbone.width, patch, patch)
-            # CLIP's LayerNorm before the first block. It is no part of `norms`, and never adapts.
+            # CLIP has a LayerNorm before the first block. It is not part of `norms`, and never adapts.
             self.stem = nn.LayerNorm(backbone.width, backbone.eps) if "stem.weight" in state else nn.Identity()
             self.blocks = nn.ModuleList(
-                Block(network, hidden, class_token_only=index == backbone.depth - 1) for index in range(backbone.depth)
+                self.block_type(network, hidden, class_token_only=depth == backbone.depth > self.patches_depth)
+                for depth in range(1, backbone.depth + 1)
             )
         self.register_buffer("prefix", state["prefix"])
         self.register_buffer("positions", state["positions"])
@@ -111,26 +98,47 @@ class ViT(nn.Module):
         self.load_state_dict(state, assign=True)
         self.requires_grad_(False).eval()
 
-    @classmethod
-    def load(cls, store: Store, network: Network) -> "ViT":
-        return cls(network, store.get(network.backbone.weights)).to(best_device())
-
     def forward(self, pixels: Tensor, norms: Tensor, adapter: Tensor | None = None) -> Tensor:
-        """Embed pictures as [batch, width].
+        """Return the pictures' embeddings, as [batch, width]. The arguments are those of `encode`."""
+        return self.encode(pixels, norms, adapter)["embedding"]
 
-        pixels: [batch, size, size, 3], RGB from 0 to 255.
-        norms: [4 x depth + 2, width], each LayerNorm's scale and then its bias, in the order of use.
-        adapter: [batch or 1, *network.adapter_shape].
+    def encode(
+        self,
+        pixels: Tensor,
+        norms: Tensor | Sequence[Tensor],
+        adapter: Tensor | None = None,
+        outputs: Collection[str] = ("embedding",),
+    ) -> dict[str, Tensor]:
+        """Compute the named outputs, and nothing else.
+
+        Args:
+            pixels: [batch, size, size, 3], RGB from 0 to 255.
+            norms: [4 x depth + 2, width], each LayerNorm's scale and then its bias, in the order of use.
+            adapter: [batch or 1, *network.adapter_shape].
+            outputs: "embedding" is the class token, [batch, width]. "patches" is the patch tokens two thirds of the
+                way through the network, [batch, patches, width]. Both pass through the final LayerNorm.
         """
-        backbone = self.network.backbone
-        images = (pixels.to(self.mean.dtype).permute(0, 3, 1, 2) - self.mean) * self.scale
-        rows = norms.unbind()
+        backbone, rows = self.network.backbone, tuple(norms)
         tuned: tuple[Tensor, ...] = () if adapter is None else adapter.unbind(1)
         adapters = (None,) * (backbone.depth - len(tuned)) + tuned
-        first, last = (adapters[0], adapters[-1]) if self.network.tuning == "ssf" else (None, None)
-        patches = modulate(self.patch(images).flatten(2).transpose(1, 2), first, PATCH) + self.positions
+        images = (pixels.to(self.mean.dtype).permute(0, 3, 1, 2) - self.mean) * self.scale
+        patches = self.embed_patches(images, adapters[0]) + self.positions
         tokens = self.stem(torch.cat([self.prefix.expand(pixels.shape[0], -1, -1), patches], dim=1))
+        results = {}
         for index, block in enumerate(self.blocks):
             tokens = block(tokens, rows[4 * index : 4 * index + 4], adapters[index])
-        embedding = F.layer_norm(tokens[:, 0], (backbone.width,), rows[-2], rows[-1], backbone.eps)
-        return embedding if last is None else modulate(embedding[:, None], last, FINAL)[:, 0]
+            if index + 1 == self.patches_depth and "patches" in outputs:
+                results["patches"] = self.final_norm(tokens[:, self.prefix.shape[1] :], rows)
+                if "embedding" not in outputs:
+                    return results
+        return {"embedding": self.pool(tokens, rows, adapters[-1]), **results}
+
+    def embed_patches(self, images: Tensor, first_adapter: Tensor | None) -> Tensor:
+        return self.patch(images).flatten(2).transpose(1, 2)
+
+    def pool(self, tokens: Tensor, norms: Sequence[Tensor], last_adapter: Tensor | None) -> Tensor:
+        return self.final_norm(tokens[:, 0], norms)
+
+    def final_norm(self, tokens: Tensor, norms: Sequence[Tensor]) -> Tensor:
+        backbone = self.network.backbone
+        return F.layer_norm(tokens, (backbone.width,), norms[-2], norms[-1], backbone.eps)

@@ -16,7 +16,7 @@ from tests.conftest import FIRST_TASK, SECOND_TASK
 torch = pytest.importorskip("torch")
 
 from edge_cil_runtime.backends.torch import CudaGraphBackend, TorchBackend  # noqa: E402
-from edge_cil_runtime.network.vit import ViT  # noqa: E402
+from edge_cil_runtime.network import load_vit  # noqa: E402
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")]
 
@@ -33,8 +33,8 @@ def loaded(trained):
         yield model
 
 
-def load_vit(model):
-    return ViT.load(model.store, model.classifier.manifest.network)
+def vit_of(model):
+    return load_vit(model.store, model.classifier.manifest.network)
 
 
 def test_training_uses_the_gpu_and_learns(tmp_path, backbone, photos):

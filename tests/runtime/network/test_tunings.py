@@ -6,8 +6,8 @@ import timm
 import torch
 
 from edge_cil.training.settings import TrainSettings
-from edge_cil_runtime.network.vit import ViT
-from tests.conftest import import_backbone
+from edge_cil_runtime.network import create_vit
+from tests.conftest import import_backbone, save_backbone
 
 RANK = 3
 
@@ -49,7 +49,7 @@ def with_ssf(source, array):
 @torch.no_grad()
 def test_each_picture_gets_its_own_tuning_and_zeros_are_none(backbone, tuning, tune, blocks):
     network, weights, norms = import_backbone(TrainSettings(backbone=backbone, tuning=tuning, rank=RANK, blocks=blocks))
-    vit, norms = ViT(network, weights), torch.tensor(norms)
+    vit, norms = create_vit(network, weights), torch.tensor(norms)
     torch.manual_seed(0)
     pixels, array = torch.randint(256, (2, 224, 224, 3)), 0.3 * torch.randn(network.adapter_shape)
     source = timm.create_model(f"local-dir:{backbone}", pretrained=True).eval()
@@ -59,3 +59,20 @@ def test_each_picture_gets_its_own_tuning_and_zeros_are_none(backbone, tuning, t
     np.testing.assert_allclose(vit(pixels, norms, array[None]), expected, atol=1e-3)
     mixed = vit(pixels, norms, torch.stack([array, torch.zeros_like(array)]))
     np.testing.assert_allclose(mixed, torch.stack([expected[0], plain[1]]), atol=1e-3)
+
+
+@pytest.mark.parametrize("depth", [1, 2, 5])
+@torch.no_grad()
+def test_patches_are_a_middle_blocks_tokens_and_are_computed_only_when_asked_for(tmp_path, depth):
+    torch.manual_seed(0)
+    shape = {"depth": depth, "embed_dim": 24, "num_heads": 2, "reg_tokens": 2}
+    source = timm.create_model("vit_tiny_patch16_224", num_classes=0, **shape).eval()
+    network, weights, norms = import_backbone(TrainSettings(backbone=save_backbone(source, tmp_path, **shape)))
+    vit, norms, pixels = create_vit(network, weights), torch.tensor(norms), torch.randint(256, (2, 224, 224, 3))
+    block = {1: 0, 2: 0, 5: 2}[depth]
+    images = pixels.permute(0, 3, 1, 2) / 127.5 - 1
+    [expected] = source.forward_intermediates(images, [block], norm=True, output_fmt="NLC", intermediates_only=True)
+    both = vit.encode(pixels, norms, outputs=("embedding", "patches"))
+    np.testing.assert_allclose(both["patches"], expected, atol=1e-4)
+    assert torch.equal(both["embedding"], vit(pixels, norms))
+    assert [list(vit.encode(pixels, norms, outputs=[name])) for name in both] == [["embedding"], ["patches"]]
