@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 
 from edge_cil.doctor import Finding
-from edge_cil_runtime.backends import forms, is_installed, open_backend, open_graph
-from edge_cil_runtime.backends.base import Backend, Graph
+from edge_cil_runtime.backends import forms, is_installed, open_encoder, open_graph
+from edge_cil_runtime.backends.base import Encoder, Graph
 from edge_cil_runtime.backends.proof import CASES, allowed_error, failed_cases, probe_errors, run_probes
 from edge_cil_runtime.classify.classifier import Classifier
 from edge_cil_runtime.errors import EdgeCilError
@@ -44,20 +44,20 @@ def check_model(folder: str | os.PathLike[str]) -> Iterator[Finding]:
     if is_installed("torch"):
         # Any export holds torch's outputs, but an int8 one also widens the tolerance.
         stored = next((one.model_copy(update={"probe_error": 0.0}) for one in exports.values()), None)
-        yield _prove("torch", partial(open_backend, store, network, norms, "torch"), norms, stored)
+        yield _prove("torch", partial(open_encoder, store, network, norms, "torch"), norms, stored)
     elif not any(map(is_installed, exports)):
         yield Finding("fail", "model", "no export of it runs here; where it was trained, run: edge-cil export")
     if is_installed("tensorrt") and "tensorrt" not in exports and network.tuning == "adapter":
         yield Finding("note", "model", f"TensorRT goes unused; run: edge-cil export {folder} --target tensorrt")
 
 
-def _open(graph: Graph) -> Backend:
+def _open(graph: Graph) -> Encoder:
     for suffix in graph.export.files:  # a cached engine would hide a damaged graph
         graph.path(suffix)
     return open_graph(graph)
 
 
-def _prove(subject: str, open_it: Callable[[], Backend], norms: np.ndarray, export: Export | None) -> Finding:
+def _prove(subject: str, open_it: Callable[[], Encoder], norms: np.ndarray, export: Export | None) -> Finding:
     try:
         with closing(open_it()) as backend:
             outputs, again = run_probes(backend, norms), run_probes(backend, norms)

@@ -16,8 +16,8 @@ import numpy as np
 from edge_cil.jetson import Jetson, Reading
 from edge_cil.profiling.memory import peak_mb
 from edge_cil.profiling.settings import ProfileSettings
-from edge_cil_runtime.backends import open_backend, open_graph
-from edge_cil_runtime.backends.base import Backend, Graph
+from edge_cil_runtime.backends import open_encoder, open_graph
+from edge_cil_runtime.backends.base import Encoder, Graph
 from edge_cil_runtime.backends.proof import prove
 from edge_cil_runtime.classify.classifier import Classifier
 from edge_cil_runtime.classify.preprocess import enough_side, load_pixels
@@ -101,10 +101,10 @@ class BackendJob:
             label = self.export.label if self.export else f"torch {backend.precision}"
         return Measurement(label, {FLAT_OUT: flat_out, PACED: paced}, peak_mb(), start_up, fps)
 
-    def _open(self, store: Store, classifier: Classifier) -> Backend:
+    def _open(self, store: Store, classifier: Classifier) -> Encoder:
         network = classifier.manifest.network
         if self.export is None:
-            return open_backend(store, network, classifier.norms, "torch")
+            return open_encoder(store, network, classifier.norms, "torch")
         backend = open_graph(Graph(network, self.export, store.exports, store.cache))
         prove(backend, classifier.norms, self.export)  # with no fall back, which would time one form as the other
         return backend
@@ -128,7 +128,7 @@ class AdaptationJob:
 class _Bench:
     def __init__(
         self,
-        backend: Backend,
+        backend: Encoder,
         classifier: Classifier,
         settings: ProfileSettings,
         jetson: Jetson | None,
@@ -137,6 +137,9 @@ class _Bench:
         self.backend, self.classifier, self.settings, self.jetson = backend, classifier, settings, jetson
         self.has_source, self.preprocessing = has_source, backend.network.preprocessing
 
+    def _embed(self, pixels: np.ndarray, norms: np.ndarray, adapters: Sequence[np.ndarray | None]) -> np.ndarray:
+        return self.backend.encode([pixels] * len(adapters), norms, adapters)["embedding"]
+
     def answer(self, run: Run, picture: ImageLike) -> np.ndarray:
         """One frame, with the adapter passes that its method asks for. Returns its pixels."""
         classifier, in_passes = self.classifier, 0.0
@@ -144,7 +147,7 @@ class _Bench:
         def adapter_passes(adapters: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
             nonlocal in_passes
             with run.timing("adapter passes, as needed"):
-                embeddings = self.backend.embed(pixels, classifier.norms, adapters)
+                embeddings = self._embed(pixels, classifier.norms, adapters)
             in_passes += run.spans[-1].seconds
             return list(embeddings)
 
@@ -154,7 +157,7 @@ class _Bench:
                     picture = halved(picture, enough_side(self.preprocessing))
                 pixels = load_pixels(picture, self.preprocessing)
             with run.timing("first pass"):
-                [embedding] = self.backend.embed(pixels, classifier.norms, [classifier.first_adapter])
+                [embedding] = self._embed(pixels, classifier.norms, [classifier.first_adapter])
             start = perf_counter()
             classifier.answer(embedding, self.settings.top_k, adapter_passes)
             run.spans.append(Span("scoring", start, perf_counter() - start, in_passes))
@@ -178,7 +181,7 @@ class _Bench:
 
     def _forced_stages(self, pixels: np.ndarray) -> dict[str, Callable[[], object]]:
         """What a frame may need, whether or not these frames did. Each call is a switch, as on a real stream."""
-        classifier, embed = self.classifier, self.backend.embed
+        classifier, embed = self.classifier, self._embed
         norms = classifier.norms
         counts = range(1, min(self.settings.top_k, len(classifier.specialists)) + 1)
 

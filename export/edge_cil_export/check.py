@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edge_cil_runtime.backends.base import Backend
+from edge_cil_runtime.backends.base import Encoder
 from edge_cil_runtime.classify.classifier import Answer, Classifier
 from edge_cil_runtime.classify.engine import Engine, View
 from edge_cil_runtime.classify.heads import unit
@@ -39,7 +39,7 @@ class Agreement:
 
 
 def collect(
-    backend: Backend, classifier: Classifier, pictures: np.ndarray, for_adapters: Mapping[str, np.ndarray]
+    backend: Encoder, classifier: Classifier, pictures: np.ndarray, for_adapters: Mapping[str, np.ndarray]
 ) -> Outputs:
     engine = Engine(backend)
     answers = [engine.answer(classifier, View(pixels), LoadSettings.top_k) for pixels in pictures]

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from edge_cil_export.check import IMAGES_PER_ADAPTER, Outputs, collect, compare
-from edge_cil_export.portable import PortableBackend
+from edge_cil_export.portable import PortableEncoder
 from edge_cil_export.targets import TARGETS, Feed
 from edge_cil_runtime.backends import cpu_name, is_installed, open_proven
-from edge_cil_runtime.backends.base import Backend, EngineFailed, Graph, Unavailable
+from edge_cil_runtime.backends.base import Encoder, EngineFailed, Graph, Unavailable
 from edge_cil_runtime.backends.proof import failed_cases, probe_errors, run_probes
-from edge_cil_runtime.backends.torch import TorchBackend
+from edge_cil_runtime.backends.torch import TorchEncoder
 from edge_cil_runtime.classify.classifier import Classifier
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.exports import Export, LayerNorm, Precision, publish_export
@@ -38,7 +38,7 @@ class Exporter:
         self.store, self.samples = store, samples
         self.classifier = Classifier(store.manifest(), store.get)
         self.network = self.classifier.manifest.network
-        self._torch = TorchBackend(ViT(self.network, store.get(self.network.backbone.weights)))
+        self._torch = TorchEncoder(ViT(self.network, store.get(self.network.backbone.weights)))
 
     def export(self, target: str, precision: str, layernorm: LayerNorm, destination: Store) -> Export:
         """With "auto", the lowest precision that passes."""
@@ -74,17 +74,17 @@ class Exporter:
         if not agreement.passed:
             raise EngineFailed(str(agreement))
         log.info("%s: %s", export.label, agreement)
-        pass_ms = 0.0 if isinstance(backend, PortableBackend) else found.pass_ms
+        pass_ms = 0.0 if isinstance(backend, PortableEncoder) else found.pass_ms
         return export.model_copy(update={"probe_error": float(probe_errors(probed, export).max()), "pass_ms": pass_ms})
 
-    def _open(self, graph: Graph) -> Backend:
+    def _open(self, graph: Graph) -> Encoder:
         try:
             return open_proven(graph, self.classifier.norms)
         except Unavailable as reason:
             if is_installed(graph.export.target):
                 log.warning("%s", reason)
             log.info("checking the graph with ONNX Runtime; the device builds the engine, and checks it again")
-            return PortableBackend(graph)
+            return PortableEncoder(graph)
 
     def _ladder(self, target: str, precision: str) -> list[Precision]:
         offered = TARGETS[target].precisions
@@ -126,7 +126,7 @@ class Exporter:
             feeds.append({"pixels": pixels[None], "norms": self.classifier.norms, "adapter": adapter[None]})
         return feeds
 
-    def _collect(self, backend: Backend) -> Outputs:
+    def _collect(self, backend: Encoder) -> Outputs:
         held_out = self.samples[1::2] or self.samples
         pictures = np.stack([x for _, x in held_out]) if held_out else probe_pictures(self.network.preprocessing.size)
         for_adapters = {}

@@ -1,13 +1,13 @@
 """The TensorRT graph on a machine without TensorRT: ONNX Runtime computes it, and loses what FP16 loses."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from edge_cil_runtime.backends.base import Backend, Graph
+from edge_cil_runtime.backends.base import Encoder, Features, Graph, Pass
 from edge_cil_runtime.backends.tensorrt.graphs import with_norms_input
 from edge_cil_runtime.threads import cores
 
@@ -67,14 +67,16 @@ def open_session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(rounded(model).SerializeToString(), options, ["CPUExecutionProvider"])
 
 
-class PortableBackend(Backend):
+class PortableEncoder(Encoder):
     name = "tensorrt"
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph.network, graph.export.precision)
         content = with_norms_input(graph.path(".onnx").read_bytes(), graph.network)
         self._session = open_session(onnx.load_from_string(content))
+        self.outputs = frozenset(output.name for output in self._session.get_outputs())
 
-    def embed(self, pixels: np.ndarray, norms: np.ndarray, adapters: Sequence[np.ndarray | None]) -> np.ndarray:
-        stacked = np.stack([self.no_adapter if adapter is None else adapter for adapter in adapters])
-        return self._session.run(None, {"pixels": pixels[None], "norms": norms, "adapter": stacked})[0]
+    def _encode(self, passes: Sequence[Pass], norms: np.ndarray, outputs: Sequence[str]) -> Iterator[Features]:
+        for picture, adapter in passes:
+            feed = {"pixels": picture[None], "norms": norms, "adapter": adapter[None]}
+            yield dict(zip(outputs, self._session.run(outputs, feed), strict=True))

@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import Any
 
 from edge_cil_runtime.adapt import create_adaptation
-from edge_cil_runtime.backends import open_backend
+from edge_cil_runtime.backends import open_encoder
 from edge_cil_runtime.classify.classifier import Answer, Classifier
 from edge_cil_runtime.classify.engine import Engine, View
 from edge_cil_runtime.classify.prediction import Prediction
@@ -151,13 +151,13 @@ class Model:
             with self._loading:
                 if parallel not in state.engines:
                     other = state.engines.get(not parallel)
-                    shared = other if other and not other.backend.has_parallel_form else None
+                    shared = other
                     state.engines[parallel] = shared or self._start_engine(state.classifier, parallel)
         return state.engines[parallel]
 
     def _start_engine(self, classifier: Classifier, parallel: bool) -> Engine:
         network = classifier.manifest.network
-        engine = Engine(open_backend(self.store, network, classifier.norms, self.settings.backend, parallel))
+        engine = Engine(open_encoder(self.store, network, classifier.norms, self.settings.backend))
         if self.budget:
             pixels = probe_pictures(network.preprocessing.size)[0]
             for _ in range(TIMED_PASSES):

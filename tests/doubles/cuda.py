@@ -36,7 +36,8 @@ def _device_bytes(pointer, size):
 
 
 def _pinned_bytes(array):
-    assert array.flags.c_contiguous and array.ctypes.data in _pinned, "an asynchronous copy needs pinned memory"
+    pinned = any(0 <= array.ctypes.data - start < block.nbytes for start, block in _pinned.items())
+    assert array.flags.c_contiguous and pinned, "an asynchronous copy needs pinned memory"
     return array.reshape(-1).view(np.uint8)
 
 
@@ -134,11 +135,6 @@ def memcpy_htod_async(dest, src, stream):
 def memcpy_dtoh_async(dest, src, stream):
     address, target = int(src), _pinned_bytes(dest)
     _enqueue(stream.handle, "dtoh", lambda: np.copyto(target, _device_bytes(address, len(target))))
-
-
-def memcpy_dtod_async(dest, src, size, stream):
-    target, source = int(dest), int(src)
-    _enqueue(stream.handle, "dtod", lambda: np.copyto(_device_bytes(target, size), _device_bytes(source, size)))
 
 
 class _Driver:

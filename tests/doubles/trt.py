@@ -3,7 +3,7 @@
 import enum
 import json
 import weakref
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 import onnx
@@ -77,7 +77,29 @@ class Weights:
         self._kind, self._pointer, self._count = np.dtype(type.value), ptr, count
 
 
+class ITensor:
+    def __new__(cls, value):
+        tensor = super().__new__(cls)
+        tensor._value = value
+        return tensor
+
+    @property
+    def name(self):
+        return self._value.name
+
+    @property
+    def shape(self):
+        return _shape(self._value)
+
+
 class INetworkDefinition:
+    @property
+    def num_inputs(self):
+        return len(self._model.graph.input)
+
+    def get_input(self, index):
+        return ITensor(self._model.graph.input[index])
+
     def mark_weights_refittable(self, name):
         known = any(weight.name == name for weight in self._model.graph.initializer)
         self._marked += [name] * known
@@ -109,7 +131,7 @@ class OnnxParser:
 class IOptimizationProfile:
     def set_shape(self, input, min, opt, max):
         assert all(low <= usual <= high for low, usual, high in zip(min, opt, max, strict=True))
-        self._shapes = {input: (min, max)}
+        vars(self).setdefault("_shapes", {})[input] = (min, max)
 
 
 class ITimingCache:
@@ -187,7 +209,21 @@ def _compile(content, refittable):
         weights[weight.name] = onnx.numpy_helper.to_array(weight)
         graph.input.append(onnx.helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims))
         graph.initializer.remove(weight)
-    return open_session(model), tensors, weights
+    inputs = [one.name for one in graph.input if one.name in tensors]
+    session = open_session(model)
+
+    @cache
+    def output_shapes(batch):
+        feed = {
+            one.name: np.zeros(
+                [size if isinstance(size, int) else batch for size in one.shape],
+                np.uint8 if one.name == "pixels" else np.float32,
+            )
+            for one in session.get_inputs()
+        }
+        return {one.name: x.shape for one, x in zip(session.get_outputs(), session.run(None, feed), strict=True)}
+
+    return session, tensors, inputs, output_shapes, weights
 
 
 class Runtime:
@@ -203,7 +239,8 @@ class Runtime:
             _faults.remove("one engine refused")
             return _fail(self._logger, "the engine is not compatible")
         engine = ICudaEngine()
-        engine._session, engine._tensors, weights = _compile(content, tuple(refittable))
+        compiled = _compile(content, tuple(refittable))
+        engine._session, engine._tensors, engine._inputs, engine._output_shapes, weights = compiled
         engine._weights, engine._profile = dict(weights), profile
         engine._runtime, engine._logger, engine._streams = weakref.ref(self), self._logger, set()
         return engine
@@ -220,6 +257,9 @@ class ICudaEngine:
 
     def get_tensor_name(self, index):
         return list(self._tensors)[index]
+
+    def get_tensor_shape(self, name):
+        return self._tensors[name][1]
 
     def create_execution_context(self):
         _cuda._need_context()
@@ -243,6 +283,13 @@ class IExecutionContext:
         self._shapes[name] = tuple(shape)
         return True
 
+    def get_tensor_shape(self, name):
+        engine = self._engine()
+        if name in engine._inputs:
+            return self._shapes.get(name, engine._tensors[name][1])
+        assert set(self._shapes) == set(engine._profile), "an output's shape is unknown until all inputs have theirs"
+        return engine._output_shapes(self._shapes["adapter"][0])[name]
+
     def set_tensor_address(self, name, memory):
         assert type(memory) is int and memory % 256 == 0, "an address must be an int, aligned to 256 bytes"
         self._addresses[name] = memory
@@ -260,12 +307,13 @@ class IExecutionContext:
             return _cuda._device_bytes(addresses[name], np.prod(shape) * kind.itemsize).view(kind).reshape(shape)
 
         def run():
-            feed = {**{name: read(name) for name in engine._tensors if name != "embedding"}, **engine._weights}
+            feed = {**{name: read(name) for name in engine._inputs}, **engine._weights}
             if "blind" in _faults:
                 feed["pixels"] = np.zeros_like(feed["pixels"])
             feed = {name: x.astype(np.float32) if x.dtype == np.float16 else x for name, x in feed.items()}
-            result = engine._session.run(None, feed)[0].reshape(-1).view(np.uint8)
-            _cuda._device_bytes(addresses["embedding"], len(result))[:] = result
+            for output, result in zip(engine._session.get_outputs(), engine._session.run(None, feed), strict=True):
+                content = result.astype(engine._tensors[output.name][0]).reshape(-1).view(np.uint8)
+                _cuda._device_bytes(addresses[output.name], len(content))[:] = content
 
         engine._enqueue(stream_handle, "execute", run)
         return True

@@ -8,7 +8,7 @@ from edge_cil.doctor.installation import check_installation
 from edge_cil.doctor.model import check_model
 from edge_cil.jetson import Jetson
 from edge_cil_runtime.backends import is_installed
-from edge_cil_runtime.backends.onnxruntime import OnnxRuntimeBackend
+from edge_cil_runtime.backends.onnxruntime import OnnxRuntimeEncoder
 from tests.boards import write_board, write_files
 from tests.conftest import cli
 
@@ -53,13 +53,13 @@ def test_each_form_of_the_tensorrt_engine_is_proved_apart(doubles, jetson_model,
 
 
 def test_an_adapter_that_is_ignored_and_a_change_that_stays_are_caught(exported, monkeypatch):
-    embed, changed = OnnxRuntimeBackend.embed, []
+    embed, changed = OnnxRuntimeEncoder.encode, []
 
     def faulty(self, pixels, norms, adapters):
         changed.append(norms)
         return embed(self, pixels, changed[:2][-1], [None])
 
-    monkeypatch.setattr(OnnxRuntimeBackend, "embed", faulty)
+    monkeypatch.setattr(OnnxRuntimeEncoder, "encode", faulty)
     found = by_subject(check_model(exported))["onnxruntime fp32"]
     assert "differs from torch on an adapter switch" in found and "a change is not undone" in found
 

@@ -52,7 +52,7 @@ def test_the_real_builder_takes_both_forms_of_each_graph(rtx, trained, kind, hal
     vit, norms = variant(trained, kind)
     content, timings = trace_refittable(vit, norms, half).SerializeToString(), b""
     for form in (content, with_norms_input(content, vit.network)):
-        plan, timings = build(rtx, form, vit.network.adapter_shape, [], timings)  # to refit, it would need a driver
+        plan, timings = build(rtx, form, [], timings)  # to refit, it would need a driver
         assert len(plan) > len(content) / 2
 
 
@@ -76,7 +76,7 @@ def test_all_50_layernorm_tensors_can_be_marked_even_when_equal(rtx, real):
     builder, content = rtx.Builder(logger(rtx)), model.SerializeToString()
     parsed, _parser = parse(rtx, builder, content, names)
     assert all(parsed.are_weights_marked_refittable(name) for name in names)
-    assert build(rtx, content, network.adapter_shape, [], b"")[0]
+    assert build(rtx, content, [], b"")[0]
     with pytest.raises(EdgeCilError, match=r"could not mark blocks\.12"):
         parse(rtx, builder, content, ["blocks.12.norm1.weight"])
 

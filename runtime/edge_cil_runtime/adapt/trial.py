@@ -127,7 +127,7 @@ class Trial:
         self, judges: list[Sample], correction: Correction | None = None, norms: np.ndarray | None = None
     ) -> Iterator[tuple[float, int]]:
         """Each one's familiarity and class. A file's engine has several lanes, which would otherwise stand idle."""
-        classifier, lanes = self._classifier, self._engine.backend.lanes
+        classifier, lanes = self._classifier, 1
 
         def judge(sample: Sample) -> tuple[float, int]:
             pixels = correction(sample.pixels) if correction else sample.pixels

@@ -11,7 +11,7 @@ from typing import get_args
 
 import numpy as np
 
-from edge_cil_runtime.backends.base import Backend, EngineFailed, Graph, Unavailable
+from edge_cil_runtime.backends.base import Encoder, EngineFailed, Graph, Unavailable
 from edge_cil_runtime.backends.proof import prove
 from edge_cil_runtime.errors import EdgeCilError, how_to_install
 from edge_cil_runtime.model.exports import Export, LayerNorm, read_exports
@@ -36,22 +36,21 @@ def is_installed(target: str) -> bool:
     return importlib.util.find_spec(target) is not None
 
 
-def open_graph(graph: Graph, parallel: bool = False) -> Backend:
-    """`parallel` asks for the most frames a second, instead of the soonest answer."""
+def open_graph(graph: Graph) -> Encoder:
     target = graph.export.target
     try:
-        return importlib.import_module(f"{__name__}.{target}").open_graph(graph, parallel)
+        return importlib.import_module(f"{__name__}.{target}").open_graph(graph)
     except EdgeCilError:
         raise
     except Exception as error:  # each library has errors of its own, with no common base
         raise EngineFailed(f"{target} cannot load its graph: {' '.join(str(error).split())}") from error
 
 
-def open_proven(graph: Graph, norms: np.ndarray, parallel: bool = False) -> Backend:
+def open_proven(graph: Graph, norms: np.ndarray) -> Encoder:
     """An engine that has passed its self-check. Where a refit does not, LayerNorm as an input takes over."""
     try:
         with ExitStack() as on_failure:
-            backend = on_failure.enter_context(closing(open_graph(graph, parallel)))
+            backend = on_failure.enter_context(closing(open_graph(graph)))
             prove(backend, norms, graph.export)
             on_failure.pop_all()
             return backend
@@ -59,14 +58,14 @@ def open_proven(graph: Graph, norms: np.ndarray, parallel: bool = False) -> Back
         if graph.export.layernorm != "refit":
             raise
         log.warning("%s; using LayerNorm as an input instead (export --layernorm input makes that lasting)", failure)
-    return open_proven(graph.with_layernorm("input"), norms, parallel)
+    return open_proven(graph.with_layernorm("input"), norms)
 
 
-def open_backend(store: Store, network: Network, norms: np.ndarray, name: str, parallel: bool = False) -> Backend:
+def open_encoder(store: Store, network: Network, norms: np.ndarray, name: str) -> Encoder:
     """The named backend, or for "auto" the fastest that passes its self-check here."""
     for export in named_exports(store, network, name):
         try:
-            return open_proven(Graph(network, export, store.exports, store.cache), norms, parallel)
+            return open_proven(Graph(network, export, store.exports, store.cache), norms)
         except (EngineFailed, Unavailable) as failure:
             if name != "auto":
                 raise

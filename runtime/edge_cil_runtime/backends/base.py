@@ -1,20 +1,20 @@
-"""The one interface to every engine. A backend only moves tensors and runs a graph."""
+"""The interface that every backend implements. An encoder only moves tensors and runs the network."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.exports import Export, LayerNorm
 from edge_cil_runtime.model.manifest import Network
-from edge_cil_runtime.threads import cores
-
-MAX_LANES = 8
 
 FLOATS: dict[str, type[np.floating]] = {"fp16": np.float16, "fp32": np.float32}
+
+Features = dict[str, np.ndarray]  # by output name; each array is float32, with a row for each pass
 
 
 class Unavailable(EdgeCilError):
@@ -27,12 +27,12 @@ class EngineFailed(EdgeCilError):
 
 @dataclass(frozen=True)
 class Graph:
-    """An export, and where its files lie."""
+    """An exported network, and the folders that belong to it."""
 
     network: Network
     export: Export
     folder: Path
-    cache: Path  # for what a backend compiles; it may not exist yet, or not be writable
+    cache: Path  # for compiled engines; it may be missing or read-only
 
     def path(self, suffix: str) -> Path:
         return self.export.path(self.folder, suffix)
@@ -41,27 +41,67 @@ class Graph:
         return replace(self, export=self.export.with_layernorm(layernorm))
 
 
-class Backend(ABC):
+class Pass(NamedTuple):
+    """One picture through one adapter."""
+
+    picture: np.ndarray
+    adapter: np.ndarray
+
+
+class Encoder(ABC):
+    """Turns pictures into features. It knows no classes, and only one thread may call it at a time."""
+
     name: str
-    lanes = 1  # how many threads may call `embed` at once
-    has_parallel_form = False  # whether opening it as `parallel` makes a difference
     layernorm: LayerNorm = "input"
+    outputs = frozenset({"embedding"})  # the outputs that it supports
+    max_batch = 1  # larger batches are accepted, but are no faster per picture
 
     def __init__(self, network: Network, precision: str) -> None:
         self.network, self.precision = network, precision
-        self.no_adapter = np.zeros(network.adapter_shape, np.float32)
+        self.no_adapter = np.zeros(network.adapter_shape, np.float32)  # an adapter of zeros changes nothing
+
+    def encode(
+        self,
+        pictures: Sequence[np.ndarray],
+        norms: np.ndarray,
+        adapters: Sequence[np.ndarray | None],
+        outputs: Sequence[str] = ("embedding",),
+    ) -> Features:
+        """Run each picture through the network with its own adapter. No result depends on the rest of the batch.
+
+        Never change `norms` or an adapter in place: an encoder skips the upload of an array that it has seen.
+
+        Args:
+            pictures: Any number of [size, size, 3] uint8 RGB arrays. The same array may appear several times.
+            norms: The float32 LayerNorm values for the whole batch.
+            adapters: A float32 adapter for each picture, or None for the plain backbone.
+            outputs: The names of the outputs to return, from `self.outputs`.
+
+        Returns:
+            "embedding" as [batch, width] and "patches" as [batch, patches, width], each only if asked for.
+
+        Example:
+            >>> encoder.encode([left, right], norms, [None, adapter])["embedding"].shape
+            (2, 384)
+        """
+        if missing := set(outputs) - self.outputs:
+            raise EdgeCilError(
+                f"the {self.name} export has no {' or '.join(sorted(missing))} output; "
+                "to export the model again, run: edge-cil export MODEL"
+            )
+        passes = [
+            Pass(picture, self.no_adapter if adapter is None else adapter)
+            for picture, adapter in zip(pictures, adapters, strict=True)
+        ]
+        if not passes:
+            width = self.network.backbone.width
+            return {name: np.empty((0, 0, width) if name == "patches" else (0, width), np.float32) for name in outputs}
+        parts = list(self._encode(passes, norms, outputs))
+        return {name: np.concatenate([part[name] for part in parts]) for name in outputs}
 
     @abstractmethod
-    def embed(self, pixels: np.ndarray, norms: np.ndarray, adapters: Sequence[np.ndarray | None]) -> np.ndarray:
-        """One picture [size, size, 3] uint8, once through each adapter (None: through none), as [adapters, width].
+    def _encode(self, passes: Sequence[Pass], norms: np.ndarray, outputs: Sequence[str]) -> Iterable[Features]:
+        """Return the features of the passes in order, in one or more parts."""
 
-        `norms` and adapters are float32 and never changed in place, so a backend may skip uploading the same object.
-        """
-
-    def close(self) -> None:  # noqa: B027 (most backends hold nothing that the garbage collector cannot free)
-        """Give back what the engine holds."""
-
-
-def cpu_lanes(parallel: bool) -> int:
-    """A frame on each core gives more frames a second than all cores on each frame, which answers soonest."""
-    return min(cores(), MAX_LANES) if parallel else 1
+    def close(self) -> None:  # noqa: B027 (not every encoder has something to free)
+        """Free the engine's memory and threads. Closing twice is harmless."""

@@ -1,4 +1,4 @@
-"""OpenVINO on the CPU: the fastest where the CPU has int8 dot products."""
+"""OpenVINO on the CPU: the fastest backend where the CPU has int8 dot products."""
 
 import os
 from collections.abc import Sequence
@@ -7,56 +7,66 @@ from typing import Any
 
 import numpy as np
 
-from edge_cil_runtime.backends.base import Backend, Graph, cpu_lanes
+from edge_cil_runtime.backends.base import Features, Pass
+from edge_cil_runtime.backends.cpu import CpuEncoder, Engine
 from edge_cil_runtime.errors import require
+from edge_cil_runtime.threads import cores
 
 openvino = require("openvino", "openvino")
 
 
-class OpenVinoBackend(Backend):
+class OpenVinoEncoder(CpuEncoder):
     name = "openvino"
-    has_parallel_form = True
 
-    def __init__(self, graph: Graph, parallel: bool) -> None:
-        super().__init__(graph.network, graph.export.precision)
-        self.lanes = cpu_lanes(parallel)
+    def _load(self, callers: int) -> Engine:
+        core = openvino.Core()
+        model = core.read_model(self._graph.path(".xml"), self._graph.path(".bin"))
+        compiled = core.compile_model(model, "CPU", self._config(callers))
+        self.outputs = frozenset({"embedding", "patches"} & {name for port in compiled.outputs for name in port.names})
+        idle: SimpleQueue[_Request] = SimpleQueue()
+        for _ in range(callers):
+            idle.put(_Request(compiled.create_infer_request()))
+
+        def run(one: Pass, norms: np.ndarray, outputs: Sequence[str]) -> Features:
+            request = idle.get()
+            try:
+                return request.run(one, norms, outputs)
+            finally:
+                idle.put(request)
+
+        return run
+
+    def _config(self, callers: int) -> dict[str, object]:
         config: dict[str, object] = {"PERFORMANCE_HINT": "LATENCY"}
-        if parallel:
-            config = {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": str(self.lanes)}
-        config["ENABLE_CPU_PINNING"] = False  # or two cameras' processes would be pinned to the same cores
+        if callers > 1:
+            config = {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": str(callers)}
+        config["ENABLE_CPU_PINNING"] = False  # otherwise two processes would be pinned to the same cores
+        if cores() != os.cpu_count():
+            config["INFERENCE_NUM_THREADS"] = cores()  # stay within a container's CPU quota
         if self.precision == "fp32":
-            config["INFERENCE_PRECISION_HINT"] = "f32"  # else it computes in bf16 wherever it can
-        cache = graph.cache / self.name  # another user's run may have made it, and OpenVINO fails if it cannot write
+            config["INFERENCE_PRECISION_HINT"] = "f32"  # the default is bf16 on CPUs that have it
+        # OpenVINO fails on a cache that it cannot write, such as one that another user created.
+        cache = self._graph.cache / self.name
         if os.access(next(folder for folder in (cache, *cache.parents) if os.path.exists(folder)), os.W_OK):
             config["CACHE_DIR"] = str(cache)
-        core = openvino.Core()
-        compiled = core.compile_model(core.read_model(graph.path(".xml"), graph.path(".bin")), "CPU", config)
-        self._idle: SimpleQueue[_Lane] = SimpleQueue()
-        for _ in range(self.lanes):
-            self._idle.put(_Lane(compiled.create_infer_request()))
-
-    def embed(self, pixels: np.ndarray, norms: np.ndarray, adapters: Sequence[np.ndarray | None]) -> np.ndarray:
-        lane = self._idle.get()
-        try:
-            lane.pixels[0] = pixels
-            return np.stack([lane.run(norms, self.no_adapter if adapter is None else adapter) for adapter in adapters])
-        finally:
-            self._idle.put(lane)
+        return config
 
 
-class _Lane:
-    """An inference request, written to in place. It remembers what its inputs already hold."""
+class _Request:
+    """An inference request that copies LayerNorm values and adapters into its inputs only when they change."""
 
     def __init__(self, request: Any) -> None:
         self._request = request
-        self.pixels = request.get_tensor("pixels").data
-        self._held: dict[str, np.ndarray] = {}
+        self._pixels = request.get_tensor("pixels").data
+        self._inputs: dict[str, np.ndarray] = {}
 
-    def run(self, norms: np.ndarray, adapter: np.ndarray) -> np.ndarray:
-        for name, values in (("norms", norms), ("adapter", adapter)):
-            if self._held.get(name) is not values:
-                self._request.get_tensor(name).data[:] = self._held[name] = values
-        return self._request.infer()[0][0]
+    def run(self, one: Pass, norms: np.ndarray, outputs: Sequence[str]) -> Features:
+        self._pixels[0] = one.picture
+        for name, values in (("norms", norms), ("adapter", one.adapter)):
+            if self._inputs.get(name) is not values:
+                self._request.get_tensor(name).data[:] = self._inputs[name] = values
+        results = self._request.infer(share_outputs=True)
+        return {name: results[name].copy() for name in outputs}
 
 
-open_graph = OpenVinoBackend
+open_graph = OpenVinoEncoder

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edge_cil_runtime.backends.base import Backend, EngineFailed
+from edge_cil_runtime.backends.base import Encoder, EngineFailed
 from edge_cil_runtime.model.exports import Export
 from edge_cil_runtime.probes import probe_pictures
 
@@ -14,7 +14,7 @@ class ProofFailed(EngineFailed):
     pass
 
 
-def run_probes(backend: Backend, norms: np.ndarray) -> np.ndarray:
+def run_probes(backend: Encoder, norms: np.ndarray) -> np.ndarray:
     """[CASES, width]. The last case shows another picture, so that a constant output fails."""
     random = np.random.RandomState(0)
     first, second = probe_pictures(backend.network.preprocessing.size)[1:3]
@@ -28,7 +28,7 @@ def run_probes(backend: Backend, norms: np.ndarray) -> np.ndarray:
         (first, norms, adapter.astype(np.float32)),
         (second, norms, None),
     )
-    return np.concatenate([backend.embed(pixels, values, [tuned]) for pixels, values, tuned in calls])
+    return np.concatenate([backend.encode([pixels], values, [tuned])["embedding"] for pixels, values, tuned in calls])
 
 
 def probe_errors(outputs: np.ndarray, export: Export) -> np.ndarray:
@@ -48,6 +48,6 @@ def failed_cases(outputs: np.ndarray, export: Export) -> list[str]:
     return [case for case, passed in zip(CASES, close & follows, strict=True) if not passed]
 
 
-def prove(backend: Backend, norms: np.ndarray, export: Export) -> None:
+def prove(backend: Encoder, norms: np.ndarray, export: Export) -> None:
     if failed := failed_cases(run_probes(backend, norms), export):
         raise ProofFailed(f"the {backend.name} {backend.precision} engine differs from torch on {', '.join(failed)}")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from edge_cil_runtime.backends.base import Backend
+from edge_cil_runtime.backends.base import Encoder
 from edge_cil_runtime.classify.budget import PassCost
 from edge_cil_runtime.classify.classifier import Answer, Classifier
 from edge_cil_runtime.errors import EdgeCilError
@@ -25,10 +25,10 @@ class View:
 
 
 class Engine:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Encoder) -> None:
         self.backend = backend
         self.cost = PassCost()
-        self._lanes = threading.Semaphore(backend.lanes)
+        self._lanes = threading.Lock()
         self._queue = threading.Lock()
         self._this_thread = threading.local()
 
@@ -68,7 +68,7 @@ class Engine:
     def embed(self, pixels: np.ndarray, norms: np.ndarray, adapters: Sequence[np.ndarray | None]) -> np.ndarray:
         with self.turn():
             started = time.perf_counter()
-            embeddings = self.backend.embed(pixels, norms, adapters)
+            embeddings = self.backend.encode([pixels] * len(adapters), norms, adapters)["embedding"]
             if len(adapters) == 1:  # on a GPU, a batch costs little more than one pass
                 self.cost.record(time.perf_counter() - started)
         if not np.isfinite(embeddings).all():

@@ -87,7 +87,7 @@ class Stream:
             stack.callback(self.stop)
             Thread(target=self._watch, name="revisions", daemon=True).start()
             last: Answer | None = None
-            for shot in self._answered(engine.backend.lanes):
+            for shot in self._answered(engine.backend.max_batch):
                 if shot.error:
                     self._notify({"event": "unreadable", "message": str(shot.error)})
                     continue

@@ -8,14 +8,15 @@ import numpy as np
 import pytest
 
 import edge_cil
+from edge_cil_runtime.backends.gpu import MAX_BATCH
 from edge_cil_runtime.backends.tensorrt import device
-from edge_cil_runtime.backends.uploads import MAX_BATCH
 from edge_cil_runtime.probes import probe_pictures
 from tests.conftest import FIRST_TASK, SECOND_TASK
+from tests.runtime.backends.encoding import embed
 
 torch = pytest.importorskip("torch")
 
-from edge_cil_runtime.backends.torch import CudaGraphBackend, TorchBackend  # noqa: E402
+from edge_cil_runtime.backends.torch import CudaGraphEncoder, TorchEncoder  # noqa: E402
 from edge_cil_runtime.network import load_vit  # noqa: E402
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")]
@@ -49,15 +50,15 @@ def test_training_uses_the_gpu_and_learns(tmp_path, backbone, photos):
 
 
 def test_graphs_equal_torch_on_the_cpu_through_every_switch(loaded):
-    backend, reference = loaded.warm_up().backend, TorchBackend(load_vit(loaded).cpu())
-    assert isinstance(backend, CudaGraphBackend) and backend.precision == "fp16"
+    backend, reference = loaded.warm_up().backend, TorchEncoder(load_vit(loaded).cpu())
+    assert isinstance(backend, CudaGraphEncoder) and backend.precision == "fp16"
     random, stored = np.random.RandomState(0), loaded.classifier.norms
     norms = [stored, *((stored * random.uniform(0.8, 1.2, stored.shape)).astype(np.float32) for _ in range(2))]
     adapters = [None, *random.normal(0, 0.2, (7, *backend.no_adapter.shape)).astype(np.float32)]
     for count in [*range(1, 2 * MAX_BATCH + 2)] * 2:
         chosen = [adapters[index] for index in random.randint(0, len(adapters), count)]
         call = PICTURES[random.randint(len(PICTURES))], norms[random.randint(len(norms))], chosen
-        assert errors(backend.embed(*call), reference.embed(*call)).max() < 0.02
+        assert errors(embed(backend, *call), embed(reference, *call)).max() < 0.02
 
 
 def test_no_frame_captures_a_graph(loaded, photos, monkeypatch):
@@ -65,31 +66,31 @@ def test_no_frame_captures_a_graph(loaded, photos, monkeypatch):
     assert loaded.predict(next((photos / "test" / "gear").iterdir())).passes >= 1
     backend, norms = loaded.warm_up().backend, loaded.classifier.norms
     for count in range(1, MAX_BATCH + 2):
-        assert len(backend.embed(PICTURES[0], norms, [backend.no_adapter] * count)) == count
+        assert len(embed(backend, PICTURES[0], norms, [backend.no_adapter] * count)) == count
 
 
 def test_a_pass_that_overflows_is_answered_in_fp32(loaded):
     backend, norms = loaded.warm_up().backend, loaded.classifier.norms
     huge = backend.no_adapter.copy()
     huge[:, -2, ::2] = 1e6  # an up bias that fp16 cannot hold
-    reference = TorchBackend(load_vit(loaded).cpu())
+    reference = TorchEncoder(load_vit(loaded).cpu())
     for adapter in (huge, None):
         call = PICTURES[0], norms, [adapter]
-        assert errors(backend.embed(*call), reference.embed(*call)).max() < 0.02
+        assert errors(embed(backend, *call), embed(reference, *call)).max() < 0.02
 
 
 def test_a_network_that_overflows_is_captured_in_fp32(loaded):
     vit, norms = load_vit(loaded), loaded.classifier.norms
     vit.blocks[0].reduce.bias[0] = 1e5
-    with closing(CudaGraphBackend(vit, norms)) as backend:
+    with closing(CudaGraphEncoder(vit, norms)) as backend:
         assert backend.precision == "fp32"
         call = PICTURES[0], norms, [None]
-        assert errors(backend.embed(*call), TorchBackend(vit).embed(*call)).max() < 0.01
+        assert errors(embed(backend, *call), embed(TorchEncoder(vit), *call)).max() < 0.01
 
 
 def test_capture_survives_backward_passes_on_another_thread(loaded):
     vit, stored = load_vit(loaded), loaded.classifier.norms
-    expected = TorchBackend(vit).embed(PICTURES[0], stored, [None])
+    expected = embed(TorchEncoder(vit), PICTURES[0], stored, [None])
     running, stop, gradients = threading.Event(), threading.Event(), []
 
     def side_path():
@@ -104,8 +105,8 @@ def test_capture_survives_backward_passes_on_another_thread(loaded):
     thread.start()
     try:
         assert running.wait(120)
-        with closing(CudaGraphBackend(load_vit(loaded), stored)) as backend:
-            assert errors(backend.embed(PICTURES[0], stored, [None]), expected).max() < 0.02
+        with closing(CudaGraphEncoder(load_vit(loaded), stored)) as backend:
+            assert errors(embed(backend, PICTURES[0], stored, [None]), expected).max() < 0.02
         assert thread.is_alive()
     finally:
         stop.set()

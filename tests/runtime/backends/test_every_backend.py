@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import edge_cil
-from edge_cil_runtime.backends import is_installed, open_backend
+from edge_cil_runtime.backends import is_installed, open_encoder
+from edge_cil_runtime.backends.gpu import MAX_BATCH
 from edge_cil_runtime.backends.proof import failed_cases, run_probes
-from edge_cil_runtime.backends.uploads import MAX_BATCH, Uploads
 from edge_cil_runtime.model.exports import read_exports
 from edge_cil_runtime.probes import probe_pictures
 
@@ -99,7 +99,7 @@ def test_a_picture_may_lie_in_memory_in_any_way(model):
 
 
 def test_threads_share_it(model, reference):
-    calls, engine = random_calls(model, [1, 2] * 4), model.warm_up(parallel=True)
+    calls, engine = random_calls(model, [1, 2] * 4), model.warm_up()
     with ThreadPoolExecutor(4) as pool:
         for call, result in zip(calls, pool.map(lambda call: engine.embed(*call), calls), strict=True):
             assert_close(result, reference.warm_up().embed(*call))
@@ -133,19 +133,11 @@ def test_one_engine_outlives_another_that_is_closed_on_another_thread(model):
     engine, classifier = model.warm_up(), model.classifier
     call = PICTURES[0], classifier.norms, [None]
     before = engine.embed(*call)
-    other = open_backend(model.store, classifier.manifest.network, classifier.norms, engine.backend.name)
+    other = open_encoder(model.store, classifier.manifest.network, classifier.norms, engine.backend.name)
     with closing(other), ThreadPoolExecutor(1) as pool:  # closing twice does no harm
-        pool.submit(other.embed, PICTURES[1], 2 * classifier.norms, [None]).result()
+        pool.submit(other.encode, [PICTURES[1]], 2 * classifier.norms, [None]).result()
         pool.submit(other.close).result()
     assert np.array_equal(engine.embed(*call), before)
-
-
-def test_uploads_forget_the_array_that_has_gone_unused_the_longest():
-    first, second, third = arrays = [np.zeros(1) for _ in range(3)]
-    uploaded = []
-    known = Uploads(lambda array: uploaded.append(id(array)) or len(uploaded), kept=2)
-    assert [known[array] for array in (first, second, first, third, first, second)] == [1, 2, 1, 3, 1, 4]
-    assert uploaded == [*map(id, arrays), id(second)]
 
 
 def test_openvino_leaves_another_users_cache_alone(tmp_path, exported, photos, monkeypatch):

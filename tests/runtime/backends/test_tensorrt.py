@@ -15,6 +15,7 @@ from edge_cil import EdgeCilError
 from edge_cil_runtime.backends.tensorrt import build, device
 from edge_cil_runtime.probes import probe_pictures
 from tests.doubles import cuda, trt
+from tests.runtime.backends.encoding import embed
 
 pytestmark = pytest.mark.usefixtures("doubles")
 
@@ -35,15 +36,15 @@ def loaded(jetson_model):
 def test_a_switch_costs_one_refit_and_the_same_arrays_cost_none(loaded):
     backend, stored = loaded.warm_up().backend, loaded.classifier.norms
     adapted, (first, second) = stored * 1.1, loaded.classifier.adapters.values()
-    backend.embed(PICTURE, stored, [first, second])
+    embed(backend, PICTURE, stored, [first, second])
     cuda._calls.clear()
-    backend.embed(PICTURE, stored, [first, second])
+    embed(backend, PICTURE, stored, [first, second])
     assert cuda._calls == {"htod": 1, "execute": 1, "dtoh": 1}
     cuda._calls.clear()
     for _ in range(3):
-        backend.embed(PICTURE, adapted, [None])
-        backend.embed(PICTURE, stored, [second])
-    assert cuda._calls == {"htod": 12, "refit": 6, "dtod": 6, "execute": 6, "dtoh": 6}  # and nothing is allocated
+        embed(backend, PICTURE, adapted, [None])
+        embed(backend, PICTURE, stored, [second])
+    assert cuda._calls == {"htod": 18, "refit": 6, "execute": 6, "dtoh": 6}  # and nothing is allocated
 
 
 def test_its_stream_goes_ahead_of_the_side_paths(loaded):
@@ -53,22 +54,22 @@ def test_its_stream_goes_ahead_of_the_side_paths(loaded):
 
 def test_a_failed_refit_restores_the_last_good_values(loaded):
     backend, good = loaded.warm_up().backend, loaded.classifier.norms * 1.1
-    before = backend.embed(PICTURE, good, [None])
+    before = embed(backend, PICTURE, good, [None])
     trt._faults.add("one refit fails")
     with pytest.raises(EdgeCilError, match="could not refit LayerNorm: the refit failed part way"):
-        backend.embed(PICTURE, good * 2, [None])
+        embed(backend, PICTURE, good * 2, [None])
     cuda._calls.clear()
-    assert np.array_equal(backend.embed(PICTURE, good, [None]), before) and not cuda._calls["refit"]
+    assert np.array_equal(embed(backend, PICTURE, good, [None]), before) and not cuda._calls["refit"]
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -1e5])
 def test_values_that_fp16_cannot_hold_never_reach_the_engine(loaded, value):
     backend, stored = loaded.warm_up().backend, loaded.classifier.norms
-    before, broken = backend.embed(PICTURE, stored, [None]), stored.copy()
+    before, broken = embed(backend, PICTURE, stored, [None]), stored.copy()
     broken[3, 7] = value
     with pytest.raises(EdgeCilError, match="do not fit"):
-        backend.embed(PICTURE, broken, [None])
-    assert np.array_equal(backend.embed(PICTURE, stored, [None]), before)
+        embed(backend, PICTURE, broken, [None])
+    assert np.array_equal(embed(backend, PICTURE, stored, [None]), before)
 
 
 def test_a_failed_pass_is_named_and_the_next_one_is_right(loaded):

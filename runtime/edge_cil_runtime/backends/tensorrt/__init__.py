@@ -1,8 +1,5 @@
-"""TensorRT: builds an engine from the portable graph on the device, and runs it. None of it needs torch."""
+"""TensorRT: builds an engine from the portable ONNX graph on the device, and runs it. None of this needs torch."""
 
-from edge_cil_runtime.backends.base import Backend, Graph
-from edge_cil_runtime.backends.tensorrt.backend import TensorRtBackend
+from edge_cil_runtime.backends.tensorrt.encoder import TensorRtEncoder
 
-
-def open_graph(graph: Graph, parallel: bool) -> Backend:
-    return TensorRtBackend(graph)
+open_graph = TensorRtEncoder

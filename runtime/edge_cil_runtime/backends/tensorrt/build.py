@@ -6,8 +6,8 @@ from time import monotonic
 from typing import Any
 
 from edge_cil_runtime.backends.base import EngineFailed
+from edge_cil_runtime.backends.gpu import MAX_BATCH
 from edge_cil_runtime.backends.tensorrt.library import checked, logger
-from edge_cil_runtime.backends.uploads import MAX_BATCH
 
 log = logging.getLogger("edge_cil")
 
@@ -28,9 +28,7 @@ def parse(trt: Any, builder: Any, content: bytes, refittable: Sequence[str]) -> 
     return network, parser
 
 
-def build(
-    trt: Any, content: bytes, adapter_shape: Sequence[int], refittable: Sequence[str], timings: bytes
-) -> tuple[bytes, bytes]:
+def build(trt: Any, content: bytes, refittable: Sequence[str], timings: bytes) -> tuple[bytes, bytes]:
     """The engine, and the timing cache with what this build added."""
     builder = trt.Builder(logger(trt))
     network, _parser = parse(trt, builder, content, refittable)
@@ -39,7 +37,10 @@ def build(
     if refittable:
         config.set_flag(trt.BuilderFlag.REFIT_INDIVIDUAL)  # plain REFIT would give up fusions all over the graph
     profile = checked(trt, builder.create_optimization_profile(), "create a profile")
-    profile.set_shape("adapter", (1, *adapter_shape), (1, *adapter_shape), (MAX_BATCH, *adapter_shape))
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        batch, *rest = tensor.shape
+        if batch == -1:
+            profile.set_shape(tensor.name, (1, *rest), (1, *rest), (MAX_BATCH, *rest))
     checked(trt, config.add_optimization_profile(profile) >= 0, "take the profile")
     cache = _attach_timings(trt, config, timings)
     config.progress_monitor = _monitor = _progress_monitor(trt)

@@ -47,7 +47,7 @@ class Device:
         except self.cuda.Error as error:
             raise EngineFailed(f"CUDA failed: {error}") from error
 
-    def urgent_stream(self) -> Any:
+    def high_priority_stream(self) -> Any:
         """Its kernels go ahead of the side-path's, and never wait for the default stream."""
         stream = self.cuda.Stream(STREAM_NON_BLOCKING)
         if status := raise_priority(stream.handle):

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from edge_cil_runtime.backends.base import Graph
+from edge_cil_runtime.backends.gpu import MAX_BATCH
 from edge_cil_runtime.backends.tensorrt.build import WORKSPACE, build
 from edge_cil_runtime.backends.tensorrt.graphs import norm_names, with_norms_input
 from edge_cil_runtime.backends.tensorrt.library import checked
-from edge_cil_runtime.backends.uploads import MAX_BATCH
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.files import Damaged, read_by_digest, write_by_digest
 from edge_cil_runtime.model.manifest import digest_of
@@ -28,7 +28,7 @@ def load_engine(trt: Any, runtime: Any, graph: Graph, gpu: str) -> Any:
     if export.layernorm == "input":
         content, refittable = with_norms_input(content, network), []
     log.info("building the %s engine for this GPU (%s); it is done once, and can take minutes", export.label, gpu)
-    plan, timings = build(trt, content, network.adapter_shape, refittable, _read(machine, ".timings"))
+    plan, timings = build(trt, content, refittable, _read(machine, ".timings"))
     try:
         _replace(folder, ".engine", plan)
         _replace(machine, ".timings", timings)
