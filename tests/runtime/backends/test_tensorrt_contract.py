@@ -6,7 +6,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -78,7 +77,9 @@ def mismatches(names, docstrings, accepts):
 def test_each_tensorrt_name_and_signature_is_real(tensorrt_parts, version):
     wrong = {"Builder.build_engine": None, "Refitter.refit_cuda_engine": ["self", "stream"]}  # so that it can fail
     names = surface(trt) | wrong
-    docstrings = real_docstrings(sys.executable, tensorrt_parts / version, "tensorrt_bindings", names)
+    docstrings = real_docstrings(
+        os.environ["EDGE_CIL_TEST_PYTHON310"], tensorrt_parts / version, "tensorrt_bindings", names
+    )
     assert len(names) > 60 and mismatches(names, docstrings, pybind_accepts) == list(wrong)
 
 
