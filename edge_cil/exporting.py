@@ -46,7 +46,7 @@ def export(folder: PathLike, data: PathLike | None, out: PathLike | None, settin
     layernorm = settings.layernorm or (portable.layernorm if portable else "refit")
     if portable and destination is store and _needs_only_its_engine(portable, settings, bool(samples)):
         graph = Graph(manifest.network, portable, store.exports, store.cache).with_layernorm(layernorm)
-        open_proven(graph, store.get(manifest.network.backbone.norms)["norms"]).close()
+        open_proven(graph, store.get(manifest.network.backbone.norms)["norms"], retry=True).close()
         if graph.export != portable:
             publish_export(store, graph.export, store.exports)
         return [graph.export]

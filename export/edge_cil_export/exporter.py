@@ -63,6 +63,8 @@ class Exporter:
         """The export with what was measured of it, or `EngineFailed`."""
         export = graph.export
         with closing(self._open(graph)) as backend:
+            if backend.precision != export.precision:
+                raise EngineFailed(f"its engine works only in {backend.precision}")
             probed = run_probes(backend, self.classifier.norms)
             if failed := failed_cases(probed, export):
                 raise EngineFailed(f"it differs from torch on {', '.join(failed)}")
@@ -79,7 +81,7 @@ class Exporter:
 
     def _open(self, graph: Graph) -> Encoder:
         try:
-            return open_proven(graph, self.classifier.norms)
+            return open_proven(graph, self.classifier.norms, retry=True)
         except Unavailable as reason:
             if is_installed(graph.export.target):
                 log.warning("%s", reason)

@@ -13,12 +13,14 @@ from tests.doubles import cuda as _cuda
 
 __version__ = "10.3.0"
 
-_faults = set()  # the ways in which a test wants it to go wrong
+_faults = set()  # the failures that a test has asked for
+_attempts = []  # the LayerNorm mode of each build that was started
 _builds = []  # the timing cache that each build started from
 
 
 def _reset():
     _faults.clear()
+    _attempts.clear()
     _builds.clear()
 
 
@@ -41,9 +43,17 @@ def _shape(value):
     return tuple(axis.dim_value or -1 for axis in value.type.tensor_type.shape.dim)
 
 
+def _call_back(method, *arguments):
+    """The bindings discard any exception from a callback, even KeyboardInterrupt (pyCore.cpp)."""
+    try:
+        return method(*arguments)
+    except BaseException:
+        return False
+
+
 def _fail(logger, message, result=None):
     assert logger() is not None, "the logger was freed"
-    logger().log(ILogger.Severity.ERROR, message)
+    _call_back(logger().log, ILogger.Severity.ERROR, message)
     return result
 
 
@@ -140,7 +150,7 @@ class ITimingCache:
 
 
 class IBuilderConfig:
-    __slots__ = ("_cache", "_flags", "_profiles", "_workspace", "progress_monitor")
+    __slots__ = ("_cache", "_flags", "_profiles", "_workspace", "max_aux_streams", "progress_monitor")
 
     def set_flag(self, flag):
         self._flags.add(BuilderFlag(flag))
@@ -173,7 +183,7 @@ class Builder:
 
     def create_builder_config(self):
         config = IBuilderConfig()
-        config._flags, config._profiles = set(), []
+        config._flags, config._profiles, config.max_aux_streams = set(), [], -1  # -1 leaves it to TensorRT
         return config
 
     def create_optimization_profile(self):
@@ -188,14 +198,21 @@ class Builder:
         if not config._profiles or set(config._profiles[0]) != dynamic:
             return _fail(self._logger, "no profile for a dynamic input")
         refittable = network._marked if BuilderFlag.REFIT_INDIVIDUAL in config._flags else []
+        _attempts.append("refit" if refittable else "input")
         if "no build" in _faults or (refittable and "no refittable build" in _faults):
             return _fail(self._logger, "Error Code 10: could not find\nany implementation")
-        config.progress_monitor.phase_start("Building engine", None, 1)
-        assert config.progress_monitor.step_complete("Building engine", 0) is True
-        config.progress_monitor.phase_finish("Building engine")
+        monitor = config.progress_monitor
+        _call_back(monitor.phase_start, "Building engine", None, 1)
+        _call_back(self._logger().log, ILogger.Severity.WARNING, "timing the tactics")
+        go_on = _call_back(monitor.step_complete, "Building engine", 0)
+        _call_back(monitor.phase_finish, "Building engine")
+        if not go_on:
+            return _fail(self._logger, "the build was cancelled")
         _builds.append(config._cache()._content)
         config._cache()._content += b"timed;"
-        header = json.dumps([[__version__, _cuda._machine["name"]], refittable, config._profiles[0]])
+        header = json.dumps(
+            [[__version__, _cuda._machine["name"]], refittable, config._profiles[0], config.max_aux_streams]
+        )
         return memoryview(header.encode() + b"\n" + network._model.SerializeToString())
 
 
@@ -233,7 +250,7 @@ class Runtime:
     def deserialize_cuda_engine(self, serialized_engine):
         _cuda._need_context()
         header, content = bytes(serialized_engine).split(b"\n", 1)
-        built_for, refittable, profile = json.loads(header)
+        built_for, refittable, profile, aux_streams = json.loads(header)
         assert built_for == [__version__, _cuda._machine["name"]], "this engine is for another TensorRT or GPU"
         if "one engine refused" in _faults:
             _faults.remove("one engine refused")
@@ -241,7 +258,7 @@ class Runtime:
         engine = ICudaEngine()
         compiled = _compile(content, tuple(refittable))
         engine._session, engine._tensors, engine._inputs, engine._output_shapes, weights = compiled
-        engine._weights, engine._profile = dict(weights), profile
+        engine._weights, engine._profile, engine._uses_aux_streams = dict(weights), profile, aux_streams != 0
         engine._runtime, engine._logger, engine._streams = weakref.ref(self), self._logger, set()
         return engine
 
@@ -308,7 +325,7 @@ class IExecutionContext:
 
         def run():
             feed = {**{name: read(name) for name in engine._inputs}, **engine._weights}
-            if "blind" in _faults:
+            if "blind" in _faults or ("blind in fp16" in _faults and feed["adapter"].dtype == np.float16):
                 feed["pixels"] = np.zeros_like(feed["pixels"])
             feed = {name: x.astype(np.float32) if x.dtype == np.float16 else x for name, x in feed.items()}
             for output, result in zip(engine._session.get_outputs(), engine._session.run(None, feed), strict=True):

@@ -1,4 +1,4 @@
-"""The engines that run the network, and the choice among them."""
+"""The backends that run the network, and the choice among them."""
 
 import importlib
 import importlib.util
@@ -13,6 +13,7 @@ import numpy as np
 
 from edge_cil_runtime.backends.base import Encoder, EngineFailed, Graph, Unavailable
 from edge_cil_runtime.backends.proof import prove
+from edge_cil_runtime.backends.tensorrt.fallbacks import open_first_working
 from edge_cil_runtime.errors import EdgeCilError, how_to_install
 from edge_cil_runtime.model.exports import Export, LayerNorm, read_exports
 from edge_cil_runtime.model.manifest import Network
@@ -20,10 +21,11 @@ from edge_cil_runtime.model.store import Store
 
 log = logging.getLogger("edge_cil")
 
-TARGETS = ("tensorrt", "openvino", "onnxruntime")  # usually from the fastest; each is also its library's name
+TARGETS = ("tensorrt", "openvino", "onnxruntime")  # usually fastest first; each is also its library's module name
 
 
 def cpu_name() -> str:
+    """Return the CPU's model, with the instruction sets that decide which backend is fastest."""
     info = Path("/proc/cpuinfo")
     fields = dict(re.findall(r"^(.+?)\s*: (.*)$", info.read_text(), re.MULTILINE)) if info.exists() else {}
     features = [
@@ -37,6 +39,7 @@ def is_installed(target: str) -> bool:
 
 
 def open_graph(graph: Graph) -> Encoder:
+    """Open exactly this graph, without checking its outputs."""
     target = graph.export.target
     try:
         return importlib.import_module(f"{__name__}.{target}").open_graph(graph)
@@ -46,23 +49,26 @@ def open_graph(graph: Graph) -> Encoder:
         raise EngineFailed(f"{target} cannot load its graph: {' '.join(str(error).split())}") from error
 
 
-def open_proven(graph: Graph, norms: np.ndarray) -> Encoder:
-    """An engine that has passed its self-check. Where a refit does not, LayerNorm as an input takes over."""
-    try:
+def open_proven(graph: Graph, norms: np.ndarray, retry: bool = False) -> Encoder:
+    """Open an encoder that passes its parity check.
+
+    TensorRT may fall back to another LayerNorm mode or precision. `retry` also tries the engines that failed before.
+    """
+
+    def open_checked(variant: Graph) -> Encoder:
         with ExitStack() as on_failure:
-            backend = on_failure.enter_context(closing(open_graph(graph)))
-            prove(backend, norms, graph.export)
+            encoder = on_failure.enter_context(closing(open_graph(variant)))
+            prove(encoder, norms, variant.export)
             on_failure.pop_all()
-            return backend
-    except EngineFailed as failure:
-        if graph.export.layernorm != "refit":
-            raise
-        log.warning("%s; using LayerNorm as an input instead (export --layernorm input makes that lasting)", failure)
-    return open_proven(graph.with_layernorm("input"), norms)
+            return encoder
+
+    if graph.export.target == "tensorrt":
+        return open_first_working(graph, open_checked, retry)
+    return open_checked(graph)
 
 
 def open_encoder(store: Store, network: Network, norms: np.ndarray, name: str) -> Encoder:
-    """The named backend, or for "auto" the fastest that passes its self-check here."""
+    """Open the named backend, or for "auto" the fastest one that passes its parity check on this machine."""
     for export in named_exports(store, network, name):
         try:
             return open_proven(Graph(network, export, store.exports, store.cache), norms)
@@ -73,14 +79,15 @@ def open_encoder(store: Store, network: Network, norms: np.ndarray, name: str) -
     if not is_installed("torch"):
         extra = "openvino" if "openvino" in read_exports(store, network) and not is_installed("openvino") else "train"
         raise EdgeCilError(
-            f"{store.folder} has no export that runs here, and torch is not installed; export it for onnxruntime "
-            f"where it was trained, or add the {extra} extra; {how_to_install(extra)}"
+            f"{store.folder} has no export that runs here, and torch is not installed; either export it on the "
+            f"machine that trained it (edge-cil export MODEL --target onnxruntime), or add the {extra} extra; "
+            f"{how_to_install(extra)}"
         )
     return importlib.import_module(f"{__name__}.torch").open_network(store, network, norms)
 
 
 def named_exports(store: Store, network: Network, name: str) -> list[Export]:
-    """The named backend's export, or for "auto" those that are installed, from the fastest."""
+    """Return the named backend's export, or for "auto" all whose library is installed, fastest first."""
     if name == "torch":
         return []
     exports = read_exports(store, network)
@@ -94,11 +101,12 @@ def named_exports(store: Store, network: Network, name: str) -> list[Export]:
 
 
 def forms(export: Export) -> list[Export]:
-    """Each way in which its engine can take LayerNorm values."""
+    """Return the export once for each way in which its engine can receive LayerNorm values."""
     return [export.with_layernorm(way) for way in get_args(LayerNorm)] if export.target == "tensorrt" else [export]
 
 
 def _fastest_first(exports: dict[str, Export]) -> list[Export]:
+    """The timings that were measured at export decide only if they were taken on the same kind of CPU."""
     runnable = [exports[target] for target in TARGETS if target in exports and is_installed(target)]
     here = cpu_name()
     if all(export.cpu == here for export in runnable if export.target != "tensorrt"):

@@ -132,4 +132,4 @@ def test_the_driver_raises_a_streams_priority():
     assert device.driver().cuStreamCreate(ctypes.byref(stream), device.STREAM_NON_BLOCKING) == 0
     assert device.raise_priority(stream.value) == 0
     assert device.driver().cuStreamGetPriority(stream, ctypes.byref(priority)) == 0
-    assert priority.value == device.URGENT
+    assert priority.value == device.HIGH_PRIORITY

@@ -3,6 +3,7 @@
 import gc
 import logging
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -24,7 +25,8 @@ PICTURE = probe_pictures(224)[1]
 
 def served_by(folder, backend="tensorrt"):
     with edge_cil.load(folder, backend=backend) as model:
-        return f"{model.warm_up().backend.name} {model.warm_up().backend.layernorm}"
+        encoder = model.warm_up().backend
+        return f"{encoder.name} {encoder.precision} {encoder.layernorm}"
 
 
 @pytest.fixture
@@ -47,9 +49,17 @@ def test_a_switch_costs_one_refit_and_the_same_arrays_cost_none(loaded):
     assert cuda._calls == {"htod": 18, "refit": 6, "execute": 6, "dtoh": 6}  # and nothing is allocated
 
 
-def test_its_stream_goes_ahead_of_the_side_paths(loaded):
-    stream = loaded.warm_up().backend._stream
-    assert stream._priority < 0 and stream._flags == device.STREAM_NON_BLOCKING
+def test_no_frame_allocates_even_for_adapters_that_it_has_never_seen(loaded):
+    backend, stored = loaded.warm_up().backend, loaded.classifier.norms
+    cuda._calls.clear()
+    embed(backend, PICTURE, stored.copy(), [backend.no_adapter.copy() for _ in range(3)])
+    assert cuda._calls == {"htod": 5, "refit": 1, "execute": 1, "dtoh": 1}
+
+
+def test_every_kernel_runs_on_the_high_priority_stream(loaded):
+    backend = loaded.warm_up().backend
+    assert backend._stream._priority < 0 and backend._stream._flags == device.STREAM_NON_BLOCKING
+    assert not backend._engine._uses_aux_streams
 
 
 def test_a_failed_refit_restores_the_last_good_values(loaded):
@@ -100,8 +110,59 @@ def test_closing_frees_all_device_and_pinned_memory(jetson_model):
 )
 def test_layernorm_as_an_input_takes_over_from_a_bad_refit(jetson_model, caplog, fault, cause):
     trt._faults.add(fault)
-    assert served_by(jetson_model) == "tensorrt input"
-    assert cause in caplog.text and "--layernorm input" in caplog.text
+    assert served_by(jetson_model) == "tensorrt fp16 input"
+    assert cause in caplog.text
+
+
+def test_a_failed_build_is_tried_again_only_by_export(jetson_model, caplog):
+    trt._faults.add("no refittable build")
+    served_by(jetson_model)
+    trt._faults.clear()
+    caplog.clear()
+    assert served_by(jetson_model) == "tensorrt fp16 input"
+    assert trt._attempts == ["refit", "input"]
+    assert "could not find any implementation" in caplog.text
+    assert f"run: edge-cil export {jetson_model} --target tensorrt" in caplog.text
+    edge_cil.export(jetson_model, target="tensorrt")
+    assert served_by(jetson_model) == "tensorrt fp16 refit"
+
+
+def test_a_failure_of_every_engine_is_not_remembered(jetson_model):
+    trt._faults.add("no build")
+    with pytest.raises(EdgeCilError):
+        served_by(jetson_model)
+    trt._faults.clear()
+    assert served_by(jetson_model) == "tensorrt fp16 refit"
+
+
+def test_fp32_takes_over_from_a_wrong_fp16_engine(jetson_model, photos):
+    trt._faults.add("blind in fp16")
+    assert served_by(jetson_model) == "tensorrt fp32 refit"
+    cuda._calls.clear()
+    with edge_cil.load(jetson_model) as model:
+        assert model.predict(photos / "first/gear/000.jpg").label == "gear"
+    assert trt._attempts == ["refit", "input", "refit"] and cuda._calls["Refitter"] == 1
+
+
+@pytest.mark.parametrize("callback", ["phase_start", "log", "step_complete"])
+def test_ctrl_c_in_any_callback_stops_the_build_and_starts_no_other(jetson_model, monkeypatch, callback):
+    call_back, progress_monitor, events = trt._call_back, build._progress_monitor, []
+    monkeypatch.setattr(build, "_progress_monitor", lambda *both: events.append(both[1]) or progress_monitor(*both))
+
+    def interrupt_first(method, *arguments):
+        def interrupted():
+            if method.__name__ == callback and not events[0].is_set():
+                signal.raise_signal(signal.SIGINT)
+                events[0].wait(30)
+            return method(*arguments)
+
+        return call_back(interrupted)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(trt, "_call_back", interrupt_first)
+        served_by(jetson_model, "auto")
+    assert trt._attempts == ["refit"] and not trt._builds
+    assert served_by(jetson_model) == "tensorrt fp16 refit"
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("blind", "differs from torch"), ("no build", "could not build")])
@@ -110,7 +171,7 @@ def test_a_wrong_engine_never_serves(jetson_model, exported, caplog, fault, caus
     trt._faults.add(fault)
     with pytest.raises(EdgeCilError, match=cause):
         served_by(jetson_model)
-    assert served_by(jetson_model, "auto") in ("openvino input", "onnxruntime input")
+    assert served_by(jetson_model, "auto") in ("openvino fp32 input", "onnxruntime fp32 input")
     assert "trying the next backend" in caplog.text
 
 
@@ -138,7 +199,7 @@ def test_an_engine_is_built_once_for_each_tensorrt_gpu_and_option(jetson_model, 
     served_by(jetson_model)
     assert trt._builds == [b""] and "Building engine, step 1 of 1" in caplog.text
     edge_cil.export(jetson_model, layernorm="input")
-    assert served_by(jetson_model) == "tensorrt input"
+    assert served_by(jetson_model) == "tensorrt fp16 input"
     assert trt._builds == [b"", b"timed;"]
     monkeypatch.setattr(trt, "__version__", "10.16.2.1")
     served_by(jetson_model)
@@ -161,7 +222,7 @@ def test_a_damaged_or_refused_cache_only_costs_a_build(jetson_model):
 
 def test_a_cache_that_cannot_be_written_is_only_a_warning(jetson_model, caplog):
     (jetson_model / "cache").touch()
-    assert served_by(jetson_model) == "tensorrt refit"
+    assert served_by(jetson_model) == "tensorrt fp16 refit"
     assert "built again at the next start" in caplog.text
 
 

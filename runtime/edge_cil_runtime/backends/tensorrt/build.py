@@ -1,6 +1,7 @@
-"""From a graph to a serialised engine. It is strongly typed: the precision is the graph's own."""
+"""Building an engine from an ONNX graph. The network is strongly typed, so the graph sets the precision."""
 
 import logging
+import threading
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any
@@ -12,11 +13,13 @@ from edge_cil_runtime.backends.tensorrt.library import checked, logger
 log = logging.getLogger("edge_cil")
 
 WORKSPACE = 1 << 30  # the default is all of the GPU's memory, which on a Jetson is the system's
+AUXILIARY_STREAMS = 0  # TensorRT would create these itself, without the high priority of the frames' stream
+BUILD_OPTIONS = (MAX_BATCH, WORKSPACE, AUXILIARY_STREAMS)
 PROGRESS_INTERVAL = 10.0  # seconds
 
 
 def parse(trt: Any, builder: Any, content: bytes, refittable: Sequence[str]) -> tuple[Any, Any]:
-    """The network, and its parser, which owns the weights and so must be kept until the build ends."""
+    """Return the network and its parser. The parser owns the weights, so keep it until the build ends."""
     flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
     network = checked(trt, builder.create_network(flags), "create a network")
     parser = trt.OnnxParser(network, logger(trt))
@@ -28,28 +31,31 @@ def parse(trt: Any, builder: Any, content: bytes, refittable: Sequence[str]) -> 
     return network, parser
 
 
-def build(trt: Any, content: bytes, refittable: Sequence[str], timings: bytes) -> tuple[bytes, bytes]:
-    """The engine, and the timing cache with what this build added."""
+def build(
+    trt: Any, content: bytes, refittable: Sequence[str], timings: bytes, cancelled: threading.Event | None = None
+) -> tuple[bytes, bytes]:
+    """Return the serialised engine and the updated timing cache. Setting `cancelled` stops the build."""
     builder = trt.Builder(logger(trt))
     network, _parser = parse(trt, builder, content, refittable)
     config = checked(trt, builder.create_builder_config(), "configure a build")
     config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, WORKSPACE)
+    config.max_aux_streams = AUXILIARY_STREAMS
     if refittable:
-        config.set_flag(trt.BuilderFlag.REFIT_INDIVIDUAL)  # plain REFIT would give up fusions all over the graph
+        config.set_flag(trt.BuilderFlag.REFIT_INDIVIDUAL)  # plain REFIT disables fusions throughout the graph
     profile = checked(trt, builder.create_optimization_profile(), "create a profile")
     for tensor in map(network.get_input, range(network.num_inputs)):
         batch, *rest = tensor.shape
         if batch == -1:
             profile.set_shape(tensor.name, (1, *rest), (1, *rest), (MAX_BATCH, *rest))
-    checked(trt, config.add_optimization_profile(profile) >= 0, "take the profile")
+    checked(trt, config.add_optimization_profile(profile) >= 0, "add the optimisation profile")
     cache = _attach_timings(trt, config, timings)
-    config.progress_monitor = _monitor = _progress_monitor(trt)
+    config.progress_monitor = _monitor = _progress_monitor(trt, cancelled or threading.Event())
     plan = checked(trt, builder.build_serialized_network(network, config), "build the engine")
     return bytes(plan), bytes(checked(trt, cache.serialize(), "save its timings"))
 
 
 def _attach_timings(trt: Any, config: Any, timings: bytes) -> Any:
-    """Timings that TensorRT will not take only cost time."""
+    """Start from an empty timing cache if TensorRT rejects the stored one."""
     for content in (timings, b""):
         cache = config.create_timing_cache(content)
         if cache is not None and config.set_timing_cache(cache, False):
@@ -57,7 +63,7 @@ def _attach_timings(trt: Any, config: Any, timings: bytes) -> Any:
     return checked(trt, None, "create a timing cache")
 
 
-def _progress_monitor(trt: Any) -> Any:
+def _progress_monitor(trt: Any, cancelled: threading.Event) -> Any:
     class Monitor(trt.IProgressMonitor):
         def __init__(self) -> None:
             trt.IProgressMonitor.__init__(self)
@@ -72,7 +78,7 @@ def _progress_monitor(trt: Any) -> Any:
                 self.reported = monotonic()
                 where = f"{phase_name}, step {step + 1} of {self.steps.get(phase_name)}"
                 log.info("building for %.0f s: %s", self.reported - self.started, where)
-            return True
+            return not cancelled.is_set()
 
         def phase_finish(self, phase_name: str) -> None:
             self.steps.pop(phase_name, None)

@@ -2,13 +2,14 @@
 
 import ctypes
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from edge_cil_runtime.backends.base import EngineFailed, Unavailable
-from edge_cil_runtime.backends.tensorrt.library import import_part
+from edge_cil_runtime.backends.tensorrt.library import import_dependency
 
 log = logging.getLogger("edge_cil")
 
@@ -17,27 +18,28 @@ STREAM_NON_BLOCKING = 1
 STREAM_ATTRIBUTE_PRIORITY = 8
 AttributeValue = ctypes.c_int * 16
 
-URGENT = -1  # streams start at 0, which is the lowest priority
+HIGH_PRIORITY = -1  # the default is 0, which is the lowest
 
 
 class Device:
-    """On the primary context, which torch also uses. Handles from any other would be invalid there."""
+    """The first GPU. It uses the primary context, as torch does, because handles are invalid in any other context."""
 
     def __init__(self) -> None:
-        cuda = self.cuda = import_part("pycuda.driver")
+        cuda = self.cuda = import_dependency("pycuda.driver")
         try:
             cuda.init()
             device = cuda.Device(0)
             self._context = device.retain_primary_context()
+            major, minor = device.compute_capability()
+            units = device.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)
         except cuda.Error as error:
             raise Unavailable(f"the tensorrt backend finds no GPU ({error}); run: edge-cil doctor") from error
-        major, minor = device.compute_capability()
-        units = device.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)  # every Orin has the same name
+        # Every Orin has the same name, but they differ in their multiprocessors.
         self.name = f"{device.name()}, compute capability {major}.{minor}, {units} multiprocessors"
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """A context is current in one thread, and pycuda aborts a thread that ends with one still pushed."""
+        """Make the context current in this thread. pycuda aborts if a thread ends with a context still pushed."""
         try:
             self._context.push()
             try:
@@ -48,10 +50,10 @@ class Device:
             raise EngineFailed(f"CUDA failed: {error}") from error
 
     def high_priority_stream(self) -> Any:
-        """Its kernels go ahead of the side-path's, and never wait for the default stream."""
+        """Create a stream whose kernels run ahead of adaptation's, and never wait for the default stream."""
         stream = self.cuda.Stream(STREAM_NON_BLOCKING)
         if status := raise_priority(stream.handle):
-            log.warning("frames cannot go ahead of adaptation on this GPU (CUDA error %d)", status)
+            log.warning("frames cannot be given priority over adaptation on this GPU (CUDA error %d)", status)
         return stream
 
 
@@ -61,9 +63,11 @@ def open_device() -> Device:
 
 
 def driver() -> Any:
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 def raise_priority(stream: int) -> int:
-    """The driver's status. pycuda has no call for this."""
-    return driver().cuStreamSetAttribute(ctypes.c_void_p(stream), STREAM_ATTRIBUTE_PRIORITY, AttributeValue(URGENT))
+    """Call the driver directly, since pycuda cannot set a priority. Return its status, which is 0 on success."""
+    return driver().cuStreamSetAttribute(
+        ctypes.c_void_p(stream), STREAM_ATTRIBUTE_PRIORITY, AttributeValue(HIGH_PRIORITY)
+    )

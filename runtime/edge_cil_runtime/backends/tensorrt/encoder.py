@@ -1,6 +1,8 @@
 """Running a TensorRT engine. All work goes to one stream and is waited for, so a refit never overlaps a pass."""
 
+import threading
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -11,6 +13,7 @@ from edge_cil_runtime.backends.gpu import MAX_BATCH, AdapterCache, adapter_cache
 from edge_cil_runtime.backends.tensorrt.device import open_device
 from edge_cil_runtime.backends.tensorrt.engines import load_engine
 from edge_cil_runtime.backends.tensorrt.graphs import norm_names
+from edge_cil_runtime.backends.tensorrt.interrupts import run_interruptibly
 from edge_cil_runtime.backends.tensorrt.library import checked, load_tensorrt, logger
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.threads import batched
@@ -38,14 +41,11 @@ class TensorRtEncoder(Encoder):
         self._current_norms: np.ndarray | None = None
         self._current_batch_size = 0
         self._refitter: Any = None
-        with self._device.current():
-            self._load(graph)
-            self._allocate()
-            if self.layernorm == "refit":
-                self._refitter = self._create_refitter()
-            blank = Pass(np.zeros_like(self._host["pixels"][0]), self.no_adapter)
-            for count in range(MAX_BATCH, 0, -1):  # CUDA loads kernels at their first use
-                self._run([blank] * count, ())
+        try:
+            run_interruptibly(partial(self._start, graph))
+        except BaseException:
+            self.close()  # a fallback engine will need the memory
+            raise
 
     def close(self) -> None:
         with self._device.current():  # pycuda cannot free memory in a thread that has no context
@@ -64,10 +64,20 @@ class TensorRtEncoder(Encoder):
         for _, group in groupby(passes, lambda one: self._batches_pictures or id(one.picture)):
             yield from batched(group, MAX_BATCH)
 
-    def _load(self, graph: Graph) -> None:
+    def _start(self, graph: Graph, cancelled: threading.Event) -> None:
+        with self._device.current():
+            self._load(graph, cancelled)
+            self._allocate()
+            if self.layernorm == "refit":
+                self._refitter = self._create_refitter()
+            blank = Pass(np.zeros_like(self._host["pixels"][0]), self.no_adapter)
+            for count in range(MAX_BATCH, 0, -1):  # CUDA loads kernels at their first use
+                self._run([blank] * count, ())
+
+    def _load(self, graph: Graph, cancelled: threading.Event) -> None:
         trt = self._trt
         self._runtime = trt.Runtime(logger(trt))
-        self._engine = engine = load_engine(trt, self._runtime, graph, self._device.name)
+        self._engine = engine = load_engine(trt, self._runtime, graph, cancelled)
         self._context = checked(trt, engine.create_execution_context(), "create an execution context")
         self._tensors = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         self.outputs = frozenset(self._tensors) - {"pixels", "norms", "adapter"}
@@ -81,7 +91,7 @@ class TensorRtEncoder(Encoder):
         shapes = {name: tuple(self._context.get_tensor_shape(name)) for name in self._tensors}
         shapes["norms"] = (len(norm_names(self.network)), self.network.backbone.width)  # a refit reads it too
         for name, shape in shapes.items():
-            dtype = np.dtype({"pixels": np.uint8, "norms": floats, "adapter": floats}.get(name, np.float32))
+            dtype = np.dtype({"pixels": np.uint8, "adapter": floats}.get(name, np.float32))
             self._memory[name] = cuda.mem_alloc(int(np.prod(shape)) * dtype.itemsize)
             host_shape = adapter_cache_shape(self.no_adapter, dtype.itemsize) if name == "adapter" else shape
             self._host[name] = cuda.pagelocked_empty(host_shape, dtype)
@@ -96,9 +106,8 @@ class TensorRtEncoder(Encoder):
         checked(trt, self._engine.refittable, "build a refittable engine")
         refitter = trt.Refitter(self._engine, logger(trt))
         refitter.weights_validation = False  # `_switch_norms` validates them on the host
-        dtype = trt.float16 if self.precision == "fp16" else trt.float32
         for index, name in enumerate(norm_names(self.network)):
-            weights = trt.Weights(dtype, int(self._memory["norms"]) + index * rows[0].nbytes, rows.shape[1])
+            weights = trt.Weights(trt.float32, int(self._memory["norms"]) + index * rows[0].nbytes, rows.shape[1])
             checked(trt, refitter.set_named_weights(name, weights, trt.TensorLocation.DEVICE), f"refit {name}")
         if missing := refitter.get_missing_weights():
             raise EngineFailed(f"TensorRT cannot refit LayerNorm without {', '.join(missing)}")

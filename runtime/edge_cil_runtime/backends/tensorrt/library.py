@@ -1,4 +1,4 @@
-"""The TensorRT module, and its one logger. Its calls fail by returning False or None, and logging why."""
+"""Importing TensorRT, and turning its failures into errors: its calls return False or None, and log the cause."""
 
 import importlib
 import logging
@@ -10,13 +10,13 @@ from edge_cil_runtime.errors import how_to_install
 
 log = logging.getLogger("edge_cil")
 
-OLDEST = (10, 3)
+OLDEST_VERSION = (10, 3)
 
 
-def import_part(module: str) -> Any:
+def import_dependency(module: str) -> Any:
     try:
         return importlib.import_module(module)
-    except ImportError as error:
+    except Exception as error:  # a broken installation can raise anything
         raise Unavailable(
             f"the tensorrt backend cannot import {module} ({error}); on a Jetson, run runtime/deploy/install.sh "
             f"in the edge-cil folder, and elsewhere {how_to_install('tensorrt')}"
@@ -24,8 +24,8 @@ def import_part(module: str) -> Any:
 
 
 def load_tensorrt() -> Any:
-    trt = import_part("tensorrt")
-    if tuple(map(int, trt.__version__.split(".")[:2])) < OLDEST:
+    trt = import_dependency("tensorrt")
+    if tuple(map(int, trt.__version__.split(".")[:2])) < OLDEST_VERSION:
         raise Unavailable(
             f"TensorRT {trt.__version__} is older than 10.3; upgrade it (on a Jetson, to JetPack 6.1 or later), "
             "or use --backend torch or onnxruntime"
@@ -35,7 +35,7 @@ def load_tensorrt() -> Any:
 
 @cache
 def logger(trt: Any) -> Any:
-    """It must outlive all that was made with it. TensorRT's own would print among the results."""
+    """Return the process's logger, which must outlive every TensorRT object. The default one prints to the console."""
 
     class Logger(trt.ILogger):
         def __init__(self) -> None:
@@ -51,6 +51,7 @@ def logger(trt: Any) -> Any:
 
 
 def checked(trt: Any, result: Any, action: str) -> Any:
+    """Return a TensorRT call's result, or raise the error that the call logged."""
     cause, logger(trt).last_error = logger(trt).last_error, ""
     if result is None or result is False:
         raise EngineFailed(f"TensorRT could not {action}" + (f": {cause}" if cause else ""))
