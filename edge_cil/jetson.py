@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-# A rail that is no rail, and one that is part of VIN_SYS_5V0.
+# NC is an unconnected channel, and the other is already counted in VIN_SYS_5V0.
 UNCOUNTED_RAILS = ("NC", "VDDQ_VDD2_1V8AO")
 WHOLE_MODULE_RAILS = ("VDD_IN", "5V_IN")
 GPU_NAMES = re.compile(r"\.(gpu|ga10b|gv11b)$|gpu-gpc")
@@ -17,7 +17,7 @@ class Reading:
     celsius: float | None  # the hottest zone
     gpu_mhz: float | None
     cpu_mhz: float | None
-    ram_mb: float | None  # in use on the whole board, the GPU's share included
+    ram_mb: float | None  # in use on the whole board, including the GPU's
     too_hot: bool
     overcurrents: int  # since boot; each one cut the clocks for a moment
 
@@ -38,7 +38,7 @@ class Jetson:
 
     @property
     def power_mode(self) -> str | None:
-        """By name, since the numbers differ between modules."""
+        """The nvpmodel mode's name. Its number means different things on different modules."""
         if not (mode := re.search(r"pmode:(\d+)", _text(self.root / "var/lib/nvpmodel/status"))):
             return None
         modes = _text(self.root / "etc/nvpmodel.conf")
@@ -65,7 +65,7 @@ class Jetson:
         )
 
     def _watts(self) -> float | None:
-        """Of the module. None if a rail cannot be read, since a part of the sum would pass for the whole."""
+        """The module's total power. None if a rail cannot be read, because a partial sum would be misleading."""
         rails: dict[str, float | None] = {}
         for label in self.root.glob("sys/bus/i2c/drivers/ina3221/*/hwmon/hwmon*/in[123]_label"):
             millivolts, milliamps = (
@@ -81,7 +81,7 @@ class Jetson:
         return max((hertz / 1e6 for one in gpus if (hertz := _number(one / name)) is not None), default=None)
 
     def _largest(self, pattern: str, unit: float, ignoring: str | None = None) -> float | None:
-        """Passing over a zone that is switched off, which reads -256 degrees."""
+        """The largest value in the matching files. A thermal zone that is off reads -256 degrees, and is skipped."""
         paths = [one for one in self.root.glob(pattern) if not ignoring or ignoring not in _text(one.with_name("type"))]
         values = [value / unit for value in map(_number, paths) if value is not None]
         return max((value for value in values if value > -256), default=None)

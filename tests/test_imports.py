@@ -99,3 +99,29 @@ def test_a_jetson_is_never_told_to_replace_its_torch_or_opencv(monkeypatch):
 
 def test_the_opencv_that_the_extras_leave_needs_no_desktop():
     assert re.search(r"GUI: +(\S+)", opencv().getBuildInformation())[1] == "NONE"
+
+
+def test_running_on_tensorrt_and_the_doctor_do_not_import_onnxruntime():
+    """It can abort the process on a Jetson."""
+    modules = "running, exporting, teaching, evaluation, doctor.installation, doctor.model, profiling.profile"
+    code = "".join(f"import edge_cil.{name}\n" for name in modules.split(", "))
+    assert "onnxruntime" not in imported_by(code + "import edge_cil_runtime.backends.tensorrt")
+
+
+def test_adaptation_and_training_run_on_nvidias_torch_for_jetson(tmp_path):
+    code = """
+import torch
+sys.modules["torchvision"] = sys.modules["timm"] = None
+import torch._dynamo  # it reads what this build of torch really has
+for name in ("is_torchelastic_launched", "init_process_group", "all_reduce", "all_gather_object"):
+    delattr(torch.distributed, name)
+import edge_cil
+model, data = sys.argv[1:]
+edge_cil.train(model, data, epochs=1)
+with edge_cil.load(model) as loaded:
+    report = edge_cil.evaluate(loaded, data, adapt="plastic", plastic=edge_cil.PlasticSettings(views=2))
+assert report["accuracy"] == 100, report
+"""
+    for name in ("pink", "yellow"):
+        write_pictures(tmp_path / "data" / name, name)
+    assert "torch" in imported_by(code, copy_stored(tmp_path / "model"), tmp_path / "data")

@@ -20,6 +20,7 @@ from edge_cil_runtime.classify.classifier import Answer, Classifier
 from edge_cil_runtime.classify.heads import Head
 from edge_cil_runtime.images import ImageLike
 from edge_cil_runtime.loaded import Model
+from edge_cil_runtime.network.device import best_device
 from edge_cil_runtime.settings import StreamSettings
 from edge_cil_runtime.stream.frames import Frame, Source
 from edge_cil_runtime.stream.loop import Stream
@@ -117,7 +118,7 @@ def measure_latency(model: Model, paths: Sequence[Path], trial: Trial) -> dict[s
 
 
 def _device(backend: str) -> str:
-    on_gpu = backend in ("torch", "tensorrt") and torch.cuda.is_available()
+    on_gpu = backend in ("torch", "tensorrt") and best_device() == "cuda"
     return torch.cuda.get_device_name() if on_gpu else f"{cores()} cores of {cpu_name()}"
 
 

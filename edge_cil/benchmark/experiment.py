@@ -30,7 +30,7 @@ from edge_cil_runtime.classify.heads import Head, unit
 from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.model.files import write_atomically
 from edge_cil_runtime.model.store import Store
-from edge_cil_runtime.network.vit import best_device
+from edge_cil_runtime.network.device import best_device
 from edge_cil_runtime.settings import BackendName, LoadSettings
 from edge_cil_runtime.teach.draft import Draft
 

@@ -1,4 +1,4 @@
-"""`doctor`: checks the installation, and proves a model on each backend."""
+"""`doctor`: checks the installation, and tests a model on each backend."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,8 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Finding:
-    """A note is something that only some uses need. Only a failure makes the command fail."""
+    """The result of one check. A note concerns only some uses; only "fail" makes the command fail."""
 
     status: Literal["ok", "note", "fail"]
     subject: str
-    detail: str  # what was found, and for a note or a failure, the cure
+    detail: str  # what was found, and for a note or a failure, how to fix it

@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import timm
 import torch
-from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from edge_cil.training.settings import TrainSettings
-from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.errors import EdgeCilError, require
 from edge_cil_runtime.model.manifest import SSF_ROWS, Backbone, Network, Preprocessing
 from edge_cil_runtime.model.store import Arrays, Store
 from edge_cil_runtime.network.baselines import EXPAND
@@ -50,7 +48,7 @@ def load_pretrained(name: str) -> Pretrained:
     """Load a backbone by its timm name, or from a folder in timm's format."""
     source, full_name = _load(name)
     refusal = f"backbone {name} is not a plain class-token ViT"
-    if not isinstance(source, VisionTransformer) or source.cls_token is None:
+    if not isinstance(source, _timm().models.VisionTransformer) or source.cls_token is None:
         raise EdgeCilError(f"{refusal}; try {TrainSettings.backbone}")
     try:
         pretrained = _describe(source, full_name, *_convert(source))
@@ -64,8 +62,9 @@ def load_pretrained(name: str) -> Pretrained:
 
 def _load(backbone: str) -> tuple[nn.Module, str]:
     local = Path(backbone).is_dir()
+    create_model = _timm().create_model
     try:
-        source: Any = timm.create_model(f"local-dir:{backbone}" if local else backbone, pretrained=True, num_classes=0)
+        source: Any = create_model(f"local-dir:{backbone}" if local else backbone, pretrained=True, num_classes=0)
     except Exception as error:  # timm passes on whatever the hub client or a file reader raises
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise EdgeCilError(f"cannot load backbone {backbone}: {cause}") from error
@@ -133,3 +132,8 @@ def _relative_error(source: nn.Module, pretrained: Pretrained) -> float:
     ours, pixels = ViT(network, pretrained.weights), torch.from_numpy(probe_pictures(network.preprocessing.size)[:2])
     expected = source((pixels.permute(0, 3, 1, 2) - ours.mean) * ours.scale)
     return float((ours(pixels, torch.from_numpy(pretrained.norms)) - expected).norm() / expected.norm())
+
+
+def _timm() -> Any:
+    """Only a new backbone needs timm. It needs torchvision, which NVIDIA's torch for Jetson comes without."""
+    return require("timm", "train")

@@ -14,7 +14,7 @@ from edge_cil.training import ranks
 from edge_cil.training.settings import TrainSettings
 from edge_cil_runtime.classify.preprocess import decode, load_pixels
 from edge_cil_runtime.model.manifest import Preprocessing
-from edge_cil_runtime.network.vit import best_device
+from edge_cil_runtime.network.device import best_device
 from edge_cil_runtime.threads import batched, cores, ordered_map
 
 EMBEDDING_BATCH = {"cpu": min(2 * cores(), 16), "cuda": 128}  # more would only spill out of the caches

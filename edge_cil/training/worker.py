@@ -17,7 +17,7 @@ from edge_cil_runtime.model.manifest import Network
 from edge_cil_runtime.model.photos import photo_id
 from edge_cil_runtime.model.store import Arrays
 from edge_cil_runtime.network import create_vit
-from edge_cil_runtime.network.vit import best_device
+from edge_cil_runtime.network.device import best_device
 from edge_cil_runtime.threads import ordered_map
 
 Advance = Callable[[float], None]  # by a count of images

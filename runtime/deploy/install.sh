@@ -22,8 +22,22 @@ printf '36.4\n%s\n' "$l4t" | sort --check=quiet --version-sort ||
 [ -w "$root/" ] || fail "this writes to /opt and /etc; run: sudo $0"
 
 export PATH="$root/usr/local/cuda/bin:$PATH"  # pycuda is compiled, and finds CUDA through nvcc
-{ command -v nvcc && command -v g++ && $python -c 'import cv2, ensurepip, tensorrt'; } >/dev/null 2>&1 ||
-    fail "parts of the system are missing; run: sudo apt install nvidia-jetpack build-essential python3-dev python3-venv"
+for program in nvcc g++; do
+    command -v "$program" >/dev/null || fail "$program is missing; run: sudo apt install nvidia-jetpack build-essential python3-dev"
+done
+
+# need MODULE PACKAGE: stop with Python's own error unless the system's Python can import the module.
+need() {
+    local output package=$2
+    output=$($python -c "import $1" 2>&1) && return
+    case $output in *libnvdla_compiler*) package=nvidia-l4t-dla-compiler ;; esac  # nvidia-jetpack can leave it out
+    fail "$python cannot import $1:
+$output
+To fix it, run: sudo apt install $package"
+}
+need tensorrt nvidia-jetpack
+need cv2 nvidia-jetpack
+need ensurepip python3-venv
 
 $python -m venv --system-site-packages "$venv"
 
@@ -43,7 +57,8 @@ for name in ("torch", "torchvision", "tensorrt"):
 PYTHON
 
 "$venv/bin/python" -m pip install --quiet --upgrade pip
-"$venv/bin/python" -m pip install --constraint "$venv/constraints.txt" "$(realpath "$here/../..")[tensorrt,serve]"
+# The video extra is PyAV alone. The camera extra would hide the system's OpenCV behind pip's.
+"$venv/bin/python" -m pip install --constraint "$venv/constraints.txt" "$(realpath "$here/../..")[tensorrt,serve,video]"
 
 mkdir -p "$root/usr/local/bin"
 ln -sf /opt/edge-cil/bin/edge-cil "$root/usr/local/bin/edge-cil"

@@ -3,6 +3,10 @@
 import os
 import sys
 
+from edge_cil_runtime.threads import limit_library_threads
+
+limit_library_threads()
+
 # ONNX Runtime, OpenVINO and NNCF report usage to their makers unless stopped before they are imported.
 # The last two fall back to a stub when their telemetry package cannot be imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -32,6 +32,18 @@ def test_it_refuses_before_it_changes_anything(tmp_path, module, cause):
     assert result.returncode == 1 and cause in result.stderr and not (tmp_path / "opt").exists()
 
 
+@pytest.mark.parametrize(
+    ("library", "package"),
+    [("libnvdla_compiler.so", "nvidia-l4t-dla-compiler"), ("libnvinfer.so.10", "nvidia-jetpack")],
+)
+def test_it_shows_why_tensorrt_cannot_be_imported(tmp_path, library, package):
+    write_files(write_board(tmp_path, "Orin Nano"), {"usr/local/cuda/bin/nvcc": ""})
+    (tmp_path / "usr/local/cuda/bin/nvcc").chmod(0o755)
+    result = install(tmp_path, **{"tensorrt.py": f"raise ImportError('{library}: cannot open')"})
+    assert result.returncode == 1 and not (tmp_path / "opt").exists()
+    assert result.stderr.endswith(f"ImportError: {library}: cannot open\nTo fix it, run: sudo apt install {package}\n")
+
+
 @pytest.mark.parametrize(("numpy", "held"), [("1.21.5", "1.26.4"), ("1.26.2", "1.26.2")])
 def test_pip_is_held_to_the_systems_packages(tmp_path, numpy, held):
     if "EDGE_CIL_TEST_GSTREAMER" not in os.environ:
@@ -44,7 +56,9 @@ def test_pip_is_held_to_the_systems_packages(tmp_path, numpy, held):
     result = install(root, **system)
     venv = root / "opt/edge-cil"
     assert result.returncode == 0, result.stderr
-    assert f"pip install --constraint {venv}/constraints.txt {DEPLOY.parents[1]}[tensorrt,serve]\n" in result.stdout
+    assert (
+        f"pip install --constraint {venv}/constraints.txt {DEPLOY.parents[1]}[tensorrt,serve,video]\n" in result.stdout
+    )
     assert (venv / "constraints.txt").read_text().split() == [f"numpy=={held}", "torch==2.5.0a0+nv24"]
     assert "include-system-site-packages = true" in (venv / "pyvenv.cfg").read_text()
     assert (root / "etc/default/edge-cil").read_text() == "MODEL=mine\n"

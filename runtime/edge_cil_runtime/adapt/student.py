@@ -6,8 +6,8 @@ import math
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torchvision.transforms import v2
 
+from edge_cil_runtime.adapt.augment import augment
 from edge_cil_runtime.adapt.sidepath import SidePath, entropy, publish
 from edge_cil_runtime.classify.classifier import Classifier
 from edge_cil_runtime.classify.heads import Head, unit
@@ -32,10 +32,6 @@ class Student:
         self._stored = [values.detach().clone() for values in self._trained]
         for values in self._trained:
             values.requires_grad_()
-        size = side.vit.network.preprocessing.size
-        self._augment = v2.Compose(
-            [v2.RandomCrop(size, padding=4), v2.RandomHorizontalFlip(), v2.AugMix(severity=1, all_ops=False)]
-        )
         self._batches = 0
         self.reset()
 
@@ -78,11 +74,9 @@ class Student:
         if self._settings.views == 1:
             return self._side.tensor(pictures[:, None])
         self._batches += 1
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self._batches)
-            images = torch.tensor(pictures).permute(0, 3, 1, 2)
-            views = [torch.stack([self._augment(image) for _ in range(self._settings.views)]) for image in images]
-        return torch.stack(views).permute(0, 1, 3, 4, 2).to(self._side.device)
+        random = np.random.default_rng(self._batches)
+        views = [[augment(picture, random) for _ in range(self._settings.views)] for picture in pictures]
+        return self._side.tensor(np.array(views))
 
     def accumulate(self, views: Tensor, head: Head, margin: float = math.inf) -> float:
         """Set the gradient of the batch's mean loss, over the images whose entropy is below `margin`."""

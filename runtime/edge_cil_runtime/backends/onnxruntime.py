@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 import numpy as np
-import onnxruntime
 
 from edge_cil_runtime.backends.base import Features, Pass
 from edge_cil_runtime.backends.cpu import CpuEncoder, Engine
+from edge_cil_runtime.backends.offline_cores import check_onnxruntime_imports
 from edge_cil_runtime.threads import cores
 
 
@@ -14,6 +14,9 @@ class OnnxRuntimeEncoder(CpuEncoder):
     name = "onnxruntime"
 
     def _load(self, callers: int) -> Engine:
+        check_onnxruntime_imports()
+        import onnxruntime
+
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = cores() - callers + 1  # each calling thread also computes, beside the pool
         options.add_free_dimension_override_by_name("batch", 1)

@@ -7,7 +7,8 @@ import numpy as np
 from edge_cil_runtime.model.manifest import Network
 from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.network.baselines import SsfViT, VptViT
-from edge_cil_runtime.network.vit import ViT, best_device
+from edge_cil_runtime.network.device import best_device
+from edge_cil_runtime.network.vit import ViT
 
 
 def create_vit(network: Network, weights: Mapping[str, np.ndarray]) -> ViT:

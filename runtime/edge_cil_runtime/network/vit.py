@@ -20,10 +20,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def best_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
-
-
 class Block(nn.Module):
     """A transformer block with an optional adapter. With `class_token_only`, it computes no other token's output."""
 
