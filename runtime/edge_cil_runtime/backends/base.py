@@ -103,5 +103,8 @@ class Encoder(ABC):
     def _encode(self, passes: Sequence[Pass], norms: np.ndarray, outputs: Sequence[str]) -> Iterable[Features]:
         """Return the features of the passes in order, in one or more parts."""
 
+    def prepare_for_batches(self) -> None:  # noqa: B027 (GPU encoders are always ready)
+        """Get ready now for a long job in batches. Otherwise a CPU encoder reaches its full speed after a while."""
+
     def close(self) -> None:  # noqa: B027 (not every encoder has something to free)
         """Free the engine's memory and threads. Closing twice is harmless."""

@@ -7,18 +7,17 @@ true batch a result would depend on its neighbours.
 import logging
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 
 from edge_cil_runtime.backends.base import Encoder, Features, Graph, Pass
-from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.threads import cores
 
 log = logging.getLogger("edge_cil")
 
 MAX_BATCH = 8
+PICTURES_BEFORE_LOADING = 32
 
 Engine = Callable[[Pass, np.ndarray, Sequence[str]], Features]  # takes a pass, LayerNorm values and output names
 
@@ -30,27 +29,42 @@ class CpuEncoder(Encoder):
         self._graph = graph
         self._latency_engine = self._load(callers=1)
         self._pool = ThreadPoolExecutor(self.max_batch, "encoder")
+        self._loading: Future[Engine | None] | None = None  # of the throughput engine
+        self._batched_pictures = 0
 
     @abstractmethod
     def _load(self, callers: int) -> Engine:
         """Load an engine that shares the cores among `callers` concurrent threads, and set `self.outputs`."""
 
-    @cached_property
-    def _throughput_engine(self) -> Engine | None:
-        """It holds a second copy of the weights, so it is loaded only when the first batch needs it."""
-        try:
-            return self._load(callers=self.max_batch)
-        except EdgeCilError as error:  # a new export has replaced the files since this encoder was opened
-            log.debug("running batches one picture at a time: %s", error)
-            return None
+    def prepare_for_batches(self) -> None:
+        if self.max_batch > 1:
+            wait([self._start_loading()])
 
     def _encode(self, passes: Sequence[Pass], norms: np.ndarray, outputs: Sequence[str]) -> Iterator[Features]:
-        concurrent = self._concurrent_passes(len(passes))
-        if concurrent and (engine := self._throughput_engine):
-            yield from self._pool.map(lambda one: engine(one, norms, outputs), passes[:concurrent])
-            passes = passes[concurrent:]
+        concurrent = passes[: self._concurrent_passes(len(passes))]
+        if concurrent and (engine := self._throughput_engine(concurrent)):
+            yield from self._pool.map(lambda one: engine(one, norms, outputs), concurrent)
+            passes = passes[len(concurrent) :]
         for one in passes:
             yield self._latency_engine(one, norms, outputs)
+
+    def _throughput_engine(self, passes: Sequence[Pass]) -> Engine | None:
+        """Return the engine if it is ready. It costs memory and time to load, which only a long job repays."""
+        self._batched_pictures += len({id(one.picture) for one in passes}) - 1  # one frame's adapters do not count
+        if self._batched_pictures >= PICTURES_BEFORE_LOADING:
+            self._start_loading()
+        return self._loading.result() if self._loading and self._loading.done() else None
+
+    def _start_loading(self) -> Future[Engine | None]:
+        def load() -> Engine | None:
+            try:
+                return self._load(callers=self.max_batch)
+            except Exception as error:  # for example, a new export has replaced the files
+                log.warning("%s will run batches one picture at a time: %s", self.name, error)
+                return None
+
+        self._loading = self._loading or self._pool.submit(load)
+        return self._loading
 
     def _concurrent_passes(self, count: int) -> int:
         """Leave out a last round that would idle half the cores: its passes finish sooner one by one on all cores."""
