@@ -23,7 +23,8 @@ log = logging.getLogger("edge_cil")
 WARM_UP_PASSES = 3  # libraries choose kernels and allocate on their first calls, which a capture forbids
 MAX_FP16_ERROR = 0.1  # as a fraction of an embedding's length
 
-_capturing = threading.Lock()  # torch allows one capture at a time in a process
+# Torch allows one capture at a time in a process. The garbage collector may close an encoder while this is held.
+_capturing = threading.RLock()
 
 
 class TorchEncoder(Encoder):

@@ -1,4 +1,4 @@
-"""Training, the side-path and the CUDA graphs on a real GPU. They need torch and a backbone, and nothing else."""
+"""Training, adaptation and the CUDA graphs on a real GPU. They need only torch and a backbone."""
 
 import ctypes
 import threading
@@ -10,9 +10,8 @@ import pytest
 import edge_cil
 from edge_cil_runtime.backends.gpu import MAX_BATCH
 from edge_cil_runtime.backends.tensorrt import device
-from edge_cil_runtime.probes import probe_pictures
 from tests.conftest import FIRST_TASK, SECOND_TASK
-from tests.runtime.backends.encoding import embed
+from tests.runtime.backends.encoding import PICTURES, embed, opened, random_calls, read_network, worst_error
 
 torch = pytest.importorskip("torch")
 
@@ -21,21 +20,20 @@ from edge_cil_runtime.network import load_vit  # noqa: E402
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")]
 
-PICTURES = probe_pictures(224)
 
-
-def errors(found, expected):
-    return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+@pytest.fixture
+def encoder(trained):
+    with opened(trained, "torch") as encoder:
+        yield encoder
 
 
 @pytest.fixture
-def loaded(trained):
-    with edge_cil.load(trained, backend="torch") as model:
-        yield model
+def norms(trained):
+    return read_network(trained)[2]
 
 
-def vit_of(model):
-    return load_vit(model.store, model.classifier.manifest.network)
+def vit_of(folder):
+    return load_vit(*read_network(folder)[:2])
 
 
 def test_training_uses_the_gpu_and_learns(tmp_path, backbone, photos):
@@ -49,64 +47,61 @@ def test_training_uses_the_gpu_and_learns(tmp_path, backbone, photos):
         assert edge_cil.evaluate(model, photos / "first")["accuracy"] >= 80
 
 
-def test_graphs_equal_torch_on_the_cpu_through_every_switch(loaded):
-    backend, reference = loaded.warm_up().backend, TorchEncoder(load_vit(loaded).cpu())
-    assert isinstance(backend, CudaGraphEncoder) and backend.precision == "fp16"
-    random, stored = np.random.RandomState(0), loaded.classifier.norms
-    norms = [stored, *((stored * random.uniform(0.8, 1.2, stored.shape)).astype(np.float32) for _ in range(2))]
-    adapters = [None, *random.normal(0, 0.2, (7, *backend.no_adapter.shape)).astype(np.float32)]
-    for count in [*range(1, 2 * MAX_BATCH + 2)] * 2:
-        chosen = [adapters[index] for index in random.randint(0, len(adapters), count)]
-        call = PICTURES[random.randint(len(PICTURES))], norms[random.randint(len(norms))], chosen
-        assert errors(embed(backend, *call), embed(reference, *call)).max() < 0.02
+def test_every_graph_equals_torch_on_the_cpu(trained, encoder, norms):
+    assert isinstance(encoder, CudaGraphEncoder) and encoder.precision == "fp16"
+    reference, outputs = TorchEncoder(vit_of(trained).cpu()), ["embedding", "patches"]
+    for pictures, values, adapters in random_calls(encoder.network, norms, range(1, MAX_BATCH + 3)):
+        for chosen in (adapters, [None] * len(adapters)):
+            found = encoder.encode(pictures, values, chosen, outputs)
+            for name, expected in reference.encode(pictures, values, chosen, outputs).items():
+                assert worst_error(found[name], expected) < 0.02
 
 
-def test_no_frame_captures_a_graph(loaded, photos, monkeypatch):
+def test_no_frame_captures_a_graph_or_allocates(encoder, norms, monkeypatch):
     monkeypatch.delattr(torch.cuda, "CUDAGraph")
-    assert loaded.predict(next((photos / "test" / "gear").iterdir())).passes >= 1
-    backend, norms = loaded.warm_up().backend, loaded.classifier.norms
+    allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
     for count in range(1, MAX_BATCH + 2):
-        assert len(embed(backend, PICTURES[0], norms, [backend.no_adapter] * count)) == count
+        new_adapters = [encoder.no_adapter.copy() for _ in range(count)]
+        assert len(embed(encoder, PICTURES[0], norms.copy(), new_adapters)) == count
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
 
 
-def test_a_pass_that_overflows_is_answered_in_fp32(loaded):
-    backend, norms = loaded.warm_up().backend, loaded.classifier.norms
-    huge = backend.no_adapter.copy()
-    huge[:, -2, ::2] = 1e6  # an up bias that fp16 cannot hold
-    reference = TorchEncoder(load_vit(loaded).cpu())
-    for adapter in (huge, None):
-        call = PICTURES[0], norms, [adapter]
-        assert errors(embed(backend, *call), embed(reference, *call)).max() < 0.02
+def test_only_the_pass_that_overflows_is_repeated_in_fp32(trained, encoder, norms):
+    huge = encoder.no_adapter.copy()
+    huge[:, -2, ::2] = 1e6  # an up bias that FP16 cannot hold
+    call = PICTURES[0], norms, [huge, None]
+    found = embed(encoder, *call)
+    assert worst_error(found, embed(TorchEncoder(vit_of(trained).cpu()), *call)) < 0.02
+    assert np.array_equal(found[1], embed(encoder, PICTURES[0], norms, [encoder.no_adapter + 0.1, None])[1])
 
 
-def test_a_network_that_overflows_is_captured_in_fp32(loaded):
-    vit, norms = load_vit(loaded), loaded.classifier.norms
+def test_a_network_that_overflows_is_captured_in_fp32(trained, norms):
+    vit, call = vit_of(trained), (PICTURES[0], norms, [None])
     vit.blocks[0].reduce.bias[0] = 1e5
-    with closing(CudaGraphEncoder(vit, norms)) as backend:
-        assert backend.precision == "fp32"
-        call = PICTURES[0], norms, [None]
-        assert errors(embed(backend, *call), embed(TorchEncoder(vit), *call)).max() < 0.01
+    with closing(CudaGraphEncoder(vit, norms)) as encoder:
+        assert encoder.precision == "fp32"
+        assert worst_error(embed(encoder, *call), embed(TorchEncoder(vit), *call)) < 0.01
 
 
-def test_capture_survives_backward_passes_on_another_thread(loaded):
-    vit, stored = load_vit(loaded), loaded.classifier.norms
-    expected = embed(TorchEncoder(vit), PICTURES[0], stored, [None])
+def test_capture_survives_backward_passes_on_another_thread(trained, norms):
+    vit = vit_of(trained)
+    expected = embed(TorchEncoder(vit), PICTURES[0], norms, [None])
     running, stop, gradients = threading.Event(), threading.Event(), []
 
-    def side_path():
+    def adapt():
         with torch.cuda.stream(torch.cuda.Stream()):
             while not stop.is_set():
-                norms = vit.mean.new_tensor(stored).requires_grad_()
-                vit(vit.mean.new_tensor(PICTURES), norms).square().mean().backward()
-                gradients.append(norms.grad.norm().item())
+                tuned = vit.mean.new_tensor(norms).requires_grad_()
+                vit(vit.mean.new_tensor(np.stack(PICTURES)), tuned).square().mean().backward()
+                gradients.append(tuned.grad.norm().item())
                 running.set()
 
-    thread = threading.Thread(target=side_path)
+    thread = threading.Thread(target=adapt)
     thread.start()
     try:
         assert running.wait(120)
-        with closing(CudaGraphEncoder(load_vit(loaded), stored)) as backend:
-            assert errors(embed(backend, PICTURES[0], stored, [None]), expected).max() < 0.02
+        with opened(trained, "torch") as encoder:
+            assert worst_error(embed(encoder, PICTURES[0], norms, [None]), expected) < 0.02
         assert thread.is_alive()
     finally:
         stop.set()
@@ -114,19 +109,22 @@ def test_capture_survives_backward_passes_on_another_thread(loaded):
     assert np.allclose(gradients, gradients[0], rtol=0.01)
 
 
-def test_the_side_path_changes_the_graphs_answers(loaded, photos):
-    def confidences(**options):
-        return np.array([result.top[0].confidence for result in loaded.stream(photos / "test", **options)])
+def test_adaptation_changes_the_answers_and_leaves_no_trace(trained, photos):
+    with edge_cil.load(trained, backend="torch") as model:
 
-    frozen = confidences(adapt="off")
-    adapted = confidences(adapt="plastic", plastic=edge_cil.PlasticSettings(views=2, batch=4, lr=0.1))
+        def confidences(**options):
+            return np.array([result.top[0].confidence for result in model.stream(photos / "test", **options)])
+
+        frozen = confidences(adapt="off")
+        adapted = confidences(adapt="plastic", plastic=edge_cil.PlasticSettings(views=2, batch=4, lr=0.1))
+        again = confidences(adapt="off")
     assert len(adapted) == 4 * (len(FIRST_TASK) + len(SECOND_TASK) + 2)
-    assert np.isfinite(adapted).all() and not np.allclose(adapted, frozen, atol=1e-4)
-    assert np.allclose(confidences(adapt="off"), frozen, atol=1e-4)
+    assert np.isfinite(adapted).all() and np.abs(adapted - frozen).max() > 1e-4 + 3 * np.abs(again - frozen).max()
+    assert np.allclose(again, frozen, atol=0.01)  # the batches, and so FP16's rounding, may differ between runs
 
 
 def test_the_driver_raises_a_streams_priority():
-    """The one call of the TensorRT backend that goes past pycuda."""
+    """This is the TensorRT backend's only call that bypasses pycuda."""
     torch.zeros(1, device="cuda")
     stream, priority = ctypes.c_void_p(), ctypes.c_int()
     assert device.driver().cuStreamCreate(ctypes.byref(stream), device.STREAM_NON_BLOCKING) == 0

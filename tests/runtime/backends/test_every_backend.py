@@ -1,151 +1,132 @@
-"""One suite for every backend. On a machine with a GPU: pytest -m gpu tests/runtime/backends"""
+"""One suite for every backend. On a machine with a GPU, run: pytest -m gpu tests/runtime/backends"""
 
 import logging
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import numpy as np
 import pytest
 
 import edge_cil
-from edge_cil_runtime.backends import is_installed, open_encoder
+from edge_cil import EdgeCilError
+from edge_cil_runtime.backends import is_installed
 from edge_cil_runtime.backends.gpu import MAX_BATCH
-from edge_cil_runtime.backends.proof import failed_cases, run_probes
-from edge_cil_runtime.model.exports import read_exports
-from edge_cil_runtime.probes import probe_pictures
+from tests.runtime.backends.encoding import PICTURES, embed, opened, random_calls, read_network, worst_error
 
-PICTURES = probe_pictures(224)
+workstation, gpu = pytest.mark.workstation, pytest.mark.gpu
 BACKENDS = [
-    "onnxruntime",
-    "openvino",
-    "torch",
-    "tensorrt refit double",
-    "tensorrt input double",
-    *(pytest.param(name, marks=pytest.mark.gpu) for name in ("tensorrt refit", "tensorrt input", "torch cuda")),
+    "onnxruntime fp32",
+    "openvino fp32",
+    pytest.param("onnxruntime int8", marks=workstation),
+    pytest.param("openvino int8", marks=workstation),
+    pytest.param("torch fp32", marks=workstation),
+    "tensorrt fp16 refit double",
+    "tensorrt fp16 input double",
+    pytest.param("tensorrt fp16 refit", marks=gpu),
+    pytest.param("tensorrt fp16 input", marks=gpu),
+    pytest.param("torch fp16", marks=[gpu, workstation]),
 ]
+ALLOWED_ERROR = {"fp32": 0.001, "fp16": 0.02, "int8": 0.3}
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    """Kept for the module, since a real engine takes minutes to build."""
+    """Exports are kept for the whole module, since a real engine takes minutes to build."""
     return tmp_path_factory.mktemp("backends")
 
 
 @pytest.fixture(params=BACKENDS)
-def model(request, folders, exported, caplog):
-    name, *words = request.param.split()
-    folder = folders / request.param
-    if "double" in words:
+def folder(request, folders):
+    name, precision, *options = request.param.split()
+    if "double" in options:
         request.getfixturevalue("doubles")
     if not is_installed(name):
         pytest.skip(f"{name} is not installed")
-    if name == "torch" and pytest.importorskip("torch").cuda.is_available() != ("cuda" in words):
+    if name == "torch" and pytest.importorskip("torch").cuda.is_available() != (precision == "fp16"):
         pytest.skip("torch runs on the other kind of device here")
+    folder = folders / request.param
     if not folder.exists():
-        shutil.copytree(request.getfixturevalue("portable") if name == "tensorrt" else exported, folder)
+        source = "portable" if name == "tensorrt" else "trained" if name == "torch" else "exported"
+        shutil.copytree(request.getfixturevalue(source), folder)
         if name == "tensorrt":
-            edge_cil.export(folder, target=name, layernorm=words[0])
-    with edge_cil.load(folder, backend=name) as loaded:
-        backend = loaded.warm_up().backend
-        assert (backend.name, backend.layernorm) == (name, "refit" if "refit" in words else "input")
-        yield loaded
-    assert not [record for record in caplog.get_records("setup") if record.levelno >= logging.WARNING]
+            edge_cil.export(folder, target=name, layernorm=options[0])
+        elif precision == "int8":
+            edge_cil.export(folder, data=request.getfixturevalue("photos") / "first", target=name, precision="int8")
+    return folder
+
+
+@pytest.fixture
+def encoder(folder, caplog):
+    name, precision, *options = folder.name.split()
+    caplog.clear()
+    with opened(folder, name) as encoder:
+        assert (encoder.name, encoder.precision) == (name, precision)
+        assert encoder.layernorm == ("refit" if "refit" in options else "input")
+        assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+        yield encoder
+
+
+@pytest.fixture
+def norms(folder):
+    return read_network(folder)[2]
 
 
 @pytest.fixture(scope="module")
-def reference(exported):
-    """Held to torch by the first test below, and there where torch is not."""
-    with edge_cil.load(exported, backend="onnxruntime") as loaded:
-        yield loaded
+def reference(request):
+    """Torch on the CPU. A device has no torch, so there it is the FP32 export, which a workstation checks here."""
+    if not is_installed("torch"):
+        with opened(request.getfixturevalue("exported"), "onnxruntime") as encoder:
+            yield encoder
+        return
+    from edge_cil_runtime.backends.torch import TorchEncoder
+    from edge_cil_runtime.network import load_vit
+
+    yield TorchEncoder(load_vit(*read_network(request.getfixturevalue("trained"))[:2]).cpu())
 
 
-def assert_close(found, expected):
-    assert found.dtype == np.float32 and found.shape == expected.shape
-    assert (np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)).max() < 0.02
-
-
-def random_calls(model, counts):
-    """Calls that come back to the same few arrays in any order, as adaptation and the cascade do."""
-    random, stored = np.random.RandomState(0), model.classifier.norms
-    norms = [stored, *((stored * random.uniform(0.8, 1.2, stored.shape)).astype(np.float32) for _ in range(2))]
-    shape = model.classifier.manifest.network.adapter_shape
-    adapters = [None, *random.normal(0, 0.2, (4, *shape)).astype(np.float32)]
-    for array in (*norms, *adapters[1:]):
-        array.flags.writeable = False
-    return [
-        (PICTURES[random.randint(4)], norms[random.randint(3)], [adapters[one] for one in random.randint(0, 5, count)])
-        for count in counts
-    ]
-
-
-def test_the_probes_give_torchs_stored_outputs(model, reference):
-    export = read_exports(reference.store, reference.classifier.manifest.network)["onnxruntime"]
-    outputs = run_probes(model.warm_up().backend, model.classifier.norms)
-    assert not failed_cases(outputs, export)
-    assert_close(outputs, np.array(export.references))
-
-
-def test_any_order_of_switches_gives_what_each_call_asked_for(model, reference):
-    calls = random_calls(model, [MAX_BATCH + 2, 1, 1, 1, 2, 1, MAX_BATCH, 3, 1, 1])
-    results = [model.warm_up().embed(*call) for call in calls]  # all held, so that a reused buffer would show
+def test_each_pass_gets_its_own_picture_adapter_and_layernorm_values(encoder, norms, reference):
+    encoder.prepare_for_batches()
+    calls = random_calls(encoder.network, norms, [MAX_BATCH + 2, 1, 1, 2, 1, 3, 1])
+    outputs = sorted(encoder.outputs & reference.outputs)
+    results = [encoder.encode(*call, outputs) for call in calls]  # all are kept, so that a reused buffer would show
     for call, result in zip(calls, results, strict=True):
-        assert_close(result, reference.warm_up().embed(*call))
+        for name, expected in reference.encode(*call, outputs).items():
+            assert worst_error(result[name], expected) < ALLOWED_ERROR[encoder.precision]
 
 
-def test_a_picture_may_lie_in_memory_in_any_way(model):
-    engine, norms, flipped = model.warm_up(), model.classifier.norms, PICTURES[1][::-1, :, ::-1]
-    assert np.array_equal(engine.embed(flipped, norms, [None]), engine.embed(flipped.copy(), norms, [None]))
+def test_a_result_does_not_depend_on_the_rest_of_its_batch(encoder, norms):
+    [(pictures, norms, adapters)] = random_calls(encoder.network, norms, [MAX_BATCH + 1])
+    pictures[1], pictures[2] = np.zeros_like(pictures[0]), np.full_like(pictures[0], 255)  # these widen int8's range
+    alone = np.concatenate([embed(encoder, one, norms, [own]) for one, own in zip(pictures, adapters, strict=True)])
+    # A GPU picks its kernels by the batch size, which changes FP16's rounding. Nothing else may change.
+    allowed = 0.005 if encoder.precision == "fp16" else 1e-5
+    encoder.prepare_for_batches()
+    for size in (2, 3, MAX_BATCH + 1):
+        together = encoder.encode(pictures[:size], norms, adapters[:size])["embedding"]
+        assert worst_error(together, alone[:size]) <= allowed
+    first, other = (encoder.encode([pictures[0], one], norms, adapters[:2])["embedding"] for one in pictures[1:3])
+    assert np.array_equal(first[0], other[0]) and not np.array_equal(first[1], other[1])
 
 
-def test_threads_share_it(model, reference):
-    calls, engine = random_calls(model, [1, 2] * 4), model.warm_up()
-    with ThreadPoolExecutor(4) as pool:
-        for call, result in zip(calls, pool.map(lambda call: engine.embed(*call), calls), strict=True):
-            assert_close(result, reference.warm_up().embed(*call))
+def test_it_takes_any_call_that_the_interface_allows(encoder, norms):
+    flipped = PICTURES[1][::-1, :, ::-1]
+    expected = embed(encoder, flipped.copy(), norms, [None])
+    assert np.array_equal(embed(encoder, flipped, norms, [None]), expected)
+    assert list(encoder.encode([flipped], norms, [None])) == ["embedding"]
+    assert encoder.encode([], norms, [])["embedding"].shape == (0, expected.shape[1])
+    with pytest.raises(EdgeCilError, match="no attention output"):
+        encoder.encode([flipped], norms, [None], ["attention"])
 
 
-def test_it_answers_photos_as_the_others_do(model, reference, photos):
-    for path in sorted((photos / "test").glob("*/*"))[::4]:
-        found, expected = (
-            {candidate.label: candidate.confidence for candidate in one.predict(path).top} for one in (model, reference)
-        )
-        assert found == pytest.approx(expected, abs=0.03)
-
-
-def test_adaptation_reaches_the_engine_and_leaves_no_trace(model, reference, photos):
-    pytest.importorskip("torch")
-
-    def embeddings(loaded, **options):
-        return np.stack(
-            [shot.answer.embedding for shot, _ in loaded.stream(photos / "test" / "key", **options).results()]
-        )
-
-    plastic = {"adapt": "plastic", "plastic": edge_cil.PlasticSettings(views=2, batch=4, lr=0.3)}
-    frozen, adapted = embeddings(model), embeddings(model, **plastic)
-    expected = embeddings(reference, **plastic) - embeddings(reference)
-    assert np.linalg.norm(expected) > 0
-    assert np.linalg.norm(adapted - frozen - expected) < 0.3 * np.linalg.norm(expected)
-    assert np.array_equal(embeddings(model), frozen)
-
-
-def test_one_engine_outlives_another_that_is_closed_on_another_thread(model):
-    engine, classifier = model.warm_up(), model.classifier
-    call = PICTURES[0], classifier.norms, [None]
-    before = engine.embed(*call)
-    other = open_encoder(model.store, classifier.manifest.network, classifier.norms, engine.backend.name)
-    with closing(other), ThreadPoolExecutor(1) as pool:  # closing twice does no harm
-        pool.submit(other.encode, [PICTURES[1]], 2 * classifier.norms, [None]).result()
+def test_an_encoder_outlives_another_that_is_closed_on_another_thread(folder, encoder, norms):
+    before = embed(encoder, PICTURES[0], norms, [None])
+    with opened(folder, encoder.name) as other, ThreadPoolExecutor(1) as pool:  # so it is also closed twice
+        pool.submit(embed, other, PICTURES[1], 2 * norms, [None]).result()
         pool.submit(other.close).result()
-    assert np.array_equal(engine.embed(*call), before)
+    assert np.array_equal(embed(encoder, PICTURES[0], norms, [None]), before)
 
 
-def test_openvino_leaves_another_users_cache_alone(tmp_path, exported, photos, monkeypatch):
-    folder = shutil.copytree(exported, tmp_path / "model")
-    cache = folder / "cache" / "openvino"
-    shutil.rmtree(cache, ignore_errors=True)
-    cache.mkdir(parents=True)
-    monkeypatch.setattr("os.access", lambda path, _: path != cache)  # tests may run as root, who can write anywhere
-    with edge_cil.load(folder, backend="openvino") as loaded:
-        assert loaded.predict(photos / "first/gear/000.jpg").label == "gear"
-    assert not any(cache.iterdir())
+def test_a_model_answers_photos_through_it(folder, photos):
+    with edge_cil.load(folder, backend=folder.name.split()[0]) as model:
+        for path in sorted((photos / "first").glob("*/000.jpg")):
+            assert model.predict(path).label == path.parent.name

@@ -1,4 +1,4 @@
-"""What only the TensorRT backend does, over the test doubles."""
+"""What only the TensorRT backend does, tested on the doubles."""
 
 import gc
 import logging
@@ -14,90 +14,88 @@ import pytest
 import edge_cil
 from edge_cil import EdgeCilError
 from edge_cil_runtime.backends.tensorrt import build, device
-from edge_cil_runtime.probes import probe_pictures
 from tests.doubles import cuda, trt
-from tests.runtime.backends.encoding import embed
+from tests.runtime.backends.encoding import PICTURES, embed, opened, read_network
 
 pytestmark = pytest.mark.usefixtures("doubles")
 
-PICTURE = probe_pictures(224)[1]
+PICTURE = PICTURES[1]
 
 
 def served_by(folder, backend="tensorrt"):
-    with edge_cil.load(folder, backend=backend) as model:
-        encoder = model.warm_up().backend
+    with opened(folder, backend) as encoder:
         return f"{encoder.name} {encoder.precision} {encoder.layernorm}"
 
 
 @pytest.fixture
-def loaded(jetson_model):
-    with edge_cil.load(jetson_model) as model:
-        yield model
+def encoder(jetson_model):
+    with opened(jetson_model, "auto") as encoder:
+        yield encoder
 
 
-def test_a_switch_costs_one_refit_and_the_same_arrays_cost_none(loaded):
-    backend, stored = loaded.warm_up().backend, loaded.classifier.norms
-    adapted, (first, second) = stored * 1.1, loaded.classifier.adapters.values()
-    embed(backend, PICTURE, stored, [first, second])
+@pytest.fixture
+def stored(jetson_model):
+    return read_network(jetson_model)[2]
+
+
+def test_a_switch_costs_one_refit_and_the_same_arrays_cost_none(encoder, stored):
+    adapted, (first, second) = stored * 1.1, (encoder.no_adapter + 0.1, encoder.no_adapter - 0.1)
+    embed(encoder, PICTURE, stored, [first, second])
     cuda._calls.clear()
-    embed(backend, PICTURE, stored, [first, second])
+    embed(encoder, PICTURE, stored, [first, second])
     assert cuda._calls == {"htod": 1, "execute": 1, "dtoh": 1}
     cuda._calls.clear()
     for _ in range(3):
-        embed(backend, PICTURE, adapted, [None])
-        embed(backend, PICTURE, stored, [second])
+        embed(encoder, PICTURE, adapted, [None])
+        embed(encoder, PICTURE, stored, [second])
     assert cuda._calls == {"htod": 18, "refit": 6, "execute": 6, "dtoh": 6}  # and nothing is allocated
 
 
-def test_no_frame_allocates_even_for_adapters_that_it_has_never_seen(loaded):
-    backend, stored = loaded.warm_up().backend, loaded.classifier.norms
+def test_no_frame_allocates_even_for_adapters_that_it_has_never_seen(encoder, stored):
     cuda._calls.clear()
-    embed(backend, PICTURE, stored.copy(), [backend.no_adapter.copy() for _ in range(3)])
+    embed(encoder, PICTURE, stored.copy(), [encoder.no_adapter.copy() for _ in range(3)])
     assert cuda._calls == {"htod": 5, "refit": 1, "execute": 1, "dtoh": 1}
 
 
-def test_every_kernel_runs_on_the_high_priority_stream(loaded):
-    backend = loaded.warm_up().backend
-    assert backend._stream._priority < 0 and backend._stream._flags == device.STREAM_NON_BLOCKING
-    assert not backend._engine._uses_aux_streams
+def test_every_kernel_runs_on_the_high_priority_stream(encoder):
+    assert encoder._stream._priority < 0 and encoder._stream._flags == device.STREAM_NON_BLOCKING
+    assert not encoder._engine._uses_aux_streams
 
 
-def test_a_failed_refit_restores_the_last_good_values(loaded):
-    backend, good = loaded.warm_up().backend, loaded.classifier.norms * 1.1
-    before = embed(backend, PICTURE, good, [None])
+def test_a_failed_refit_restores_the_last_good_values(encoder, stored):
+    good = stored * 1.1
+    before = embed(encoder, PICTURE, good, [None])
     trt._faults.add("one refit fails")
     with pytest.raises(EdgeCilError, match="could not refit LayerNorm: the refit failed part way"):
-        embed(backend, PICTURE, good * 2, [None])
+        embed(encoder, PICTURE, good * 2, [None])
     cuda._calls.clear()
-    assert np.array_equal(embed(backend, PICTURE, good, [None]), before) and not cuda._calls["refit"]
+    assert np.array_equal(embed(encoder, PICTURE, good, [None]), before) and not cuda._calls["refit"]
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -1e5])
-def test_values_that_fp16_cannot_hold_never_reach_the_engine(loaded, value):
-    backend, stored = loaded.warm_up().backend, loaded.classifier.norms
-    before, broken = embed(backend, PICTURE, stored, [None]), stored.copy()
+def test_values_that_fp16_cannot_hold_never_reach_the_engine(encoder, stored, value):
+    before, broken = embed(encoder, PICTURE, stored, [None]), stored.copy()
     broken[3, 7] = value
     with pytest.raises(EdgeCilError, match="do not fit"):
-        embed(backend, PICTURE, broken, [None])
-    assert np.array_equal(embed(backend, PICTURE, stored, [None]), before)
+        embed(encoder, PICTURE, broken, [None])
+    assert np.array_equal(embed(encoder, PICTURE, stored, [None]), before)
 
 
-def test_a_failed_pass_is_named_and_the_next_one_is_right(loaded):
-    before = loaded.predict(PICTURE).top
+def test_a_failed_pass_is_named_and_the_next_one_is_right(encoder, stored):
+    before = embed(encoder, PICTURE, stored, [None])
     trt._faults.add("no execution")
     with pytest.raises(EdgeCilError, match="could not run the engine: Error Code 1"):
-        loaded.predict(PICTURE)
+        embed(encoder, PICTURE, stored, [None])
     trt._faults.clear()
-    assert loaded.predict(PICTURE).top == before
+    assert np.array_equal(embed(encoder, PICTURE, stored, [None]), before)
 
 
 def test_closing_frees_all_device_and_pinned_memory(jetson_model):
     gc.collect()
     before = len(cuda._allocations), len(cuda._pinned), len(cuda._streams)
-    with edge_cil.load(jetson_model) as model:
-        backend = model.warm_up().backend
+    with opened(jetson_model, "tensorrt") as encoder:
         assert len(cuda._allocations) > before[0]
-    assert backend and (len(cuda._allocations), len(cuda._pinned), len(cuda._streams)) == before
+    assert encoder and (len(cuda._allocations), len(cuda._pinned), len(cuda._streams)) == before
 
 
 @pytest.mark.parametrize(
@@ -176,7 +174,7 @@ def test_a_wrong_engine_never_serves(jetson_model, exported, caplog, fault, caus
 
 
 @pytest.mark.parametrize("version", ["8.6.2", "10.0.1"])
-def test_an_old_tensorrt_is_refused_with_the_way_out(jetson_model, monkeypatch, version):
+def test_an_old_tensorrt_is_refused_with_a_remedy(jetson_model, monkeypatch, version):
     monkeypatch.setattr(trt, "__version__", version)
     with pytest.raises(EdgeCilError, match=rf"{version} is older than 10.3.*JetPack 6.1"):
         served_by(jetson_model)

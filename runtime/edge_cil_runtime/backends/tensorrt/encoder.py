@@ -85,13 +85,14 @@ class TensorRtEncoder(Encoder):
 
     def _allocate(self) -> None:
         """Allocate all the memory that any frame will need, and bind it to the engine's tensors."""
-        cuda, floats = self._cuda, FLOATS[self.precision]
+        cuda = self._cuda
+        dtypes: dict[str, type[np.generic]] = {"pixels": np.uint8, "adapter": FLOATS[self.precision]}
         self._stream = self._device.high_priority_stream()
         self._set_batch_size(MAX_BATCH)
         shapes = {name: tuple(self._context.get_tensor_shape(name)) for name in self._tensors}
         shapes["norms"] = (len(norm_names(self.network)), self.network.backbone.width)  # a refit reads it too
         for name, shape in shapes.items():
-            dtype = np.dtype({"pixels": np.uint8, "adapter": floats}.get(name, np.float32))
+            dtype = np.dtype(dtypes.get(name, np.float32))
             self._memory[name] = cuda.mem_alloc(int(np.prod(shape)) * dtype.itemsize)
             host_shape = adapter_cache_shape(self.no_adapter, dtype.itemsize) if name == "adapter" else shape
             self._host[name] = cuda.pagelocked_empty(host_shape, dtype)
