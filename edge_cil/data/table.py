@@ -1,64 +1,73 @@
-"""A CSV of path and label, as spreadsheets save it."""
+"""Reads a CSV file of image paths and classes, in the forms that spreadsheets and labelling tools save."""
 
 import csv
 import io
+import logging
 import os
 import re
 import unicodedata
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
+from edge_cil.data.columns import Columns, Row, find_columns, has_known_heading
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import SUFFIXES
 from edge_cil_runtime.limits import MAX_TABLE_BYTES
 from edge_cil_runtime.model.names import clean_name
 
-LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "name")
-SPLIT_HEADINGS = ("split", "set", "subset")
-NAMED_ERRORS = 20
+log = logging.getLogger("edge_cil")
 
-Row = tuple[int, list[str]]  # its line, and its cells
+MAX_ERRORS = 20
 
 
 class Entry(NamedTuple):
     line: int
     path: Path
     label: str
-    split: str | None  # None where there is no such column
+    split: str | None  # None if the table has no split column
 
 
 def read_table(table: Path) -> list[Entry]:
-    """The error names the rows that are wrong."""
+    """Return the labelled rows. An error names each wrong row."""
     rows = _read_rows(table)
-    first = next((index for index, (_, cells) in enumerate(rows) if _has_image(cells)), None)
+    first = next((index for index, row in enumerate(rows) if _has_image(row.cells)), None)
     if first is None:
         raise EdgeCilError(f"{table} has no row with an image's path and a label")
-    path_column = next(column for column, cell in enumerate(rows[first][1]) if _is_image(cell))
-    columns: dict[str, int] = {}
-    header = next((index for index in reversed(range(first)) if _columns(rows[index], path_column)), None)
-    if header is not None:
-        columns = _columns(rows[header], path_column)
-        # A row between the header and the first image is a note, unless it has a path (misspelt) and more.
-        first = next(index for index in range(header + 1, first + 1) if index == first or _is_data(rows[index][1]))
-    split_column = next((columns[name] for name in SPLIT_HEADINGS if name in columns), None)
-    label_column = _label_column(table, columns, rows[first:], {path_column, split_column})
-    finder, entries, errors = _Finder(table.parent), [], []
-    for line, cells in rows[first:]:
-        cell = dict(enumerate(cells))
+    path_column = next(column for column, cell in enumerate(rows[first].cells) if _is_image(cell))
+    while first and _has_misspelt_path(rows[first - 1], path_column):
+        first -= 1
+    columns = find_columns(table, rows[:first], rows[first:], path_column)
+    finder, entries, errors = _FileFinder(table.parent), [], []
+    for row in _without_unlabelled(table, rows[first:], columns):
         try:
-            if header is not None and any(cells[len(rows[header][1]) :]):
+            if columns.count and any(row.cells[columns.count :]):
                 raise EdgeCilError("it has more cells than the header; put quotes round text that holds the separator")
-            if not _is_image(cell.get(path_column, "")):
-                raise EdgeCilError(f"{cell.get(path_column, '')!r} is not the path of an image")
-            split = None if split_column is None else cell.get(split_column, "").casefold()
-            entries.append(Entry(line, finder.find(cell[path_column]), clean_name(cell.get(label_column, "")), split))
+            if not _is_image(path := row.cell(path_column)):
+                raise EdgeCilError(f"{path!r} is not the path of an image")
+            entries.append(Entry(row.line, finder.find(path), _label(row, columns), columns.split(row)))
         except EdgeCilError as error:
-            errors.append(f"{table}, line {line}: {error}")
-        if len(errors) == NAMED_ERRORS:
-            raise EdgeCilError("\n".join([*errors, f"{table} is not read beyond line {line}"]))
+            errors.append(f"{table}, line {row.line}: {error}")
+        if len(errors) == MAX_ERRORS:
+            raise EdgeCilError("\n".join([*errors, f"{table} is not read beyond line {row.line}"]))
     if errors:
         raise EdgeCilError("\n".join(errors))
     return entries
+
+
+def _without_unlabelled(table: Path, rows: list[Row], columns: Columns) -> list[Row]:
+    """Drop any split that has no labels, and one-hot rows that mark no class. Any other missing label is an error."""
+    labelled_splits = {columns.split(row) for row in rows if columns.labels(row)}
+    kept = [row for row in rows if columns.split(row) in labelled_splits and not columns.marks_no_class(row)]
+    if len(kept) < len(rows):
+        log.warning("skipping %d rows of %s that have no class", len(rows) - len(kept), table)
+    return kept
+
+
+def _label(row: Row, columns: Columns) -> str:
+    columns.check_flags(row)
+    if len(labels := columns.labels(row)) > 1:
+        raise EdgeCilError(f"it marks several classes ({', '.join(labels)}), but an image must have exactly one")
+    return clean_name("".join(labels))
 
 
 def _read_rows(table: Path) -> list[Row]:
@@ -66,8 +75,8 @@ def _read_rows(table: Path) -> list[Row]:
         raise EdgeCilError(f"{table} is larger than {MAX_TABLE_BYTES // 2**20} MiB")
     try:
         text = table.read_text("utf-8-sig")
-        # csv.Sniffer is misled by title rows. The right separator is the one that sets image paths apart.
-        separator = max(",;\t|", key=lambda one: sum(_has_image(cells) for _, cells in _parse(text[:50_000], one)))
+        # csv.Sniffer is misled by title rows. The right separator is the one that isolates most image paths.
+        separator = max(",;\t|", key=lambda one: sum(_has_image(row.cells) for row in _parse(text[:50_000], one)))
         return _parse(text, separator)
     except UnicodeDecodeError as error:
         raise EdgeCilError(f'{table} is not UTF-8 text; save it as "CSV UTF-8"') from error
@@ -78,7 +87,7 @@ def _read_rows(table: Path) -> list[Row]:
 def _parse(text: str, separator: str) -> list[Row]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     rows = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
-    return [(line, cells) for line, cells in rows if any(cells)]
+    return [Row(line, cells) for line, cells in rows if any(cells)]
 
 
 def _is_image(cell: str) -> bool:
@@ -89,27 +98,13 @@ def _has_image(cells: list[str]) -> bool:
     return len(cells) > 1 and any(map(_is_image, cells))
 
 
-def _is_data(cells: list[str]) -> bool:
-    return sum(map(bool, cells)) > 1 and any(re.search(r"\w\.\w+$|[/\\]", cell) for cell in cells)
+def _has_misspelt_path(row: Row, path_column: int) -> bool:
+    """Whether a row above the first image is data, and not a note or a header such as `file.name,label`."""
+    looks_like_path = re.search(r"(?i)\w\.(?!name|path)\w+$|[/\\]", row.cell(path_column))
+    return bool(looks_like_path) and sum(map(bool, row.cells)) > 1 and not has_known_heading(row, path_column)
 
 
-def _columns(row: Row, path_column: int) -> dict[str, int]:
-    """Each heading's column, if this row is a header."""
-    columns = {re.sub(r"[\W_]", "", cell).casefold(): n for n, cell in enumerate(row[1]) if n != path_column}
-    return columns if columns.keys() & {*LABEL_HEADINGS, *SPLIT_HEADINGS} else {}
-
-
-def _label_column(table: Path, columns: dict[str, int], rows: list[Row], taken: set[int | None]) -> int:
-    for heading in LABEL_HEADINGS:
-        if heading in columns:
-            return columns[heading]
-    filled = {column for _, cells in rows for column, cell in enumerate(cells) if cell and column not in taken}
-    if len(filled) != 1:
-        raise EdgeCilError(f'{table}: cannot tell which column holds the classes; head it "label"')
-    return filled.pop()
-
-
-class _Finder:
+class _FileFinder:
     """Finds files that were named on a system with other separators, drives, letter case or accent encoding."""
 
     def __init__(self, base: Path) -> None:
@@ -121,7 +116,7 @@ class _Finder:
             return self._base / written
         path = PureWindowsPath(written)
         starts = [(self._base, path.parts)]
-        if path.anchor:  # one from another machine's root is found by its longest tail that lies beside the table
+        if path.anchor:  # it may be from another machine, so also look for its last parts beside the table
             starts = [(Path("/"), path.parts[1:]), *((self._base, path.parts[n:]) for n in range(1, len(path.parts)))]
         for folder, parts in starts:
             if found := self._descend(folder, parts):

@@ -59,6 +59,8 @@ TABLES = {
     "a row twice": CLEAN + "photos/ä.png,007\n",
     "more columns": ",Class Name,note,File\n0,007,x,photos/ä.png\n"
     + "".join(f'1,"Äpfel, rot",,{f}\n' for f in FILES[:2]),
+    "one-hot": ',file,"Äpfel, rot",007\n0,photos/a 1.jpg,1,0\n1,photos/a2.JPG,1,0\n2,photos/ä.png,0,1',
+    "dotted headings": SEMICOLONS.replace("path;label", "file.name;Klasse"),
     "two spellings": SEMICOLONS.replace("JPG;Äpfel", "JPG;äpfel"),
 }
 
@@ -75,14 +77,16 @@ def test_a_table_reads_the_same_however_it_was_saved(table, form):
         (CLEAN.replace("a2", "a3").replace("007", ""), "line 3: there is no file photos/a3.JPG\n.*line 4: .* empty"),
         (CLEAN.replace("1.jpg", "1.jgp"), "line 2: 'photos/a 1.jgp' is not the path of an image"),
         (CLEAN.replace('"', ""), "line 2: it has more cells than the header"),
-        (SPLIT.partition("\n")[2], "cannot tell which column"),
+        (SPLIT.partition("\n")[2].replace("Train", "x"), "cannot tell which column"),
         (SPLIT.replace(",a,", ",").replace("label,", ""), "cannot tell which column"),
         (SPLIT.replace("val", "trian"), "line 3: the split must be train, test or val, not 'trian'"),
         (SPLIT.replace("Train", "test"), "no row whose split is train"),
         (CLEAN + "x" * 5000 + ".jpg,a\n", "line 5: there is no file"),
         (CLEAN + "gone.jpg,a\n" * 100, "not read beyond line 24"),
+        (f"path,a,b\n{FILES[0]},1,0\n{FILES[1]},#N/A,0", "line 3: column 'a' must hold 0 or 1, not '#N/A'"),
+        (SPLIT.replace("split", "Teil").replace("val", "train").replace("test", "prüfen"), "line 4: the split must"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_wrong_table_names_its_cause(table, text, cause):
     with pytest.raises(EdgeCilError, match=f"list.csv.*{cause}"):
@@ -90,7 +94,7 @@ def test_a_wrong_table_names_its_cause(table, text, cause):
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_another_encoding_is_named_with_its_cure(table, encoding):
+def test_another_encoding_is_named_with_its_fix(table, encoding):
     with pytest.raises(EdgeCilError, match='save it as "CSV UTF-8"'):
         table(CLEAN, encoding=encoding)
 
@@ -116,6 +120,11 @@ def test_class_folders_with_nesting_strays_and_both_spellings_of_an_accent(tmp_p
     wanted = {"10": ["10/A.JPG", "10/day 2/b.png"], "Äpfel": ["A\u0308pfel/b.jpg", "Äpfel/a.jpg"]}
     touch(tmp_path, *wanted["10"], *wanted["Äpfel"], "10/._A.JPG", "10/Thumbs.db", ".DS_Store", "__MACOSX/10/a.jpg")
     assert read(tmp_path, tmp_path) == wanted
+
+
+def test_the_order_that_seeded_runs_depend_on_is_not_the_natural_one(tmp_path):
+    touch(tmp_path, "2/2.jpg", "2/10.jpg", "10/1.jpg")
+    assert list(read(tmp_path, tmp_path).items()) == [("10", ["10/1.jpg"]), ("2", ["2/10.jpg", "2/2.jpg"])]
 
 
 def test_splits_and_a_class_called_train(tmp_path):
@@ -162,3 +171,71 @@ def test_train_and_eval_read_a_table(tmp_path):
     with edge_cil.load(model) as loaded:
         report = edge_cil.evaluate(loaded, tmp_path / "all" / "list.csv")
     assert (report["images"], report["accuracy"]) == (2, 100)
+
+
+def roboflow(folder, **tables):
+    """Flat split folders, each with a one-hot table. Its classes include words that elsewhere head other columns."""
+    for split, rows in tables.items():
+        touch(folder / split, *(row.partition(",")[0] for row in rows))
+        (folder / split / "_classes.csv").write_text("\n".join(["filename, label, set, Unlabeled", *rows]))
+    return folder
+
+
+def test_a_roboflow_export_gives_its_classes_and_never_its_splits(tmp_path):
+    train = ["1.jpg, 1, 0, 0", "2.jpg, 0, 1, 0", "3.jpg, 0, 0, 1", "4.jpg, 0, 0, 0"]
+    roboflow(tmp_path, train=train, valid=["5.jpg, 0, 1, 0"], test=["6.jpg, 1, 0, 0"])
+    for data in (tmp_path, tmp_path / "train", tmp_path / "train/_classes.csv"):
+        assert read(data, tmp_path) == {"label": ["train/1.jpg"], "set": ["train/2.jpg"]}
+    assert read(tmp_path, tmp_path, "test") == {"label": ["test/6.jpg"]}
+    assert read(roboflow(tmp_path, test=["6.jpg, 0, 0, 0"]), tmp_path, "test") == {"set": ["valid/5.jpg"]}
+    with pytest.raises(EdgeCilError, match=r"_classes.csv, line 2: it marks several classes \(label, set\)"):
+        read(roboflow(tmp_path, train=["1.jpg, 1, 1, 0"]), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "splits", [("train", "valid", "test"), ("Training Set", "test_images"), ("seg_train", "seg_test")]
+)
+def test_split_folders_are_never_learned_as_classes(tmp_path, splits):
+    touch(tmp_path, *(f"flat/{split}/1.jpg" for split in splits), "flat/labels.csv")
+    touch(tmp_path, *(f"nested/{split}/a/1.jpg" for split in splits))
+    with pytest.raises(EdgeCilError, match=f"{splits[0]} holds no class folders.*such as .*labels.csv"):
+        read(tmp_path / "flat", tmp_path)
+    assert read(tmp_path / "nested", tmp_path, "test") == {"a": [f"nested/{splits[-1]}/a/1.jpg"]}
+
+
+@pytest.mark.parametrize("classes", [("valid", "invalid"), ("train",), ("test tube", "toy train")])
+def test_classes_may_have_names_like_splits(tmp_path, table, classes):
+    touch(tmp_path / "data", *(f"{name}/1.jpg" for name in classes))
+    assert set(read(tmp_path / "data", tmp_path)) == set(classes)
+    assert set(table("".join(f"data/{name}/1.jpg,{name}\n" for name in classes))) == set(classes)
+
+
+@pytest.mark.parametrize("unlabelled", ["test/1.jpg", "test/images/1.jpg", "test/.keep"])
+def test_an_unlabelled_test_folder_gives_way_to_the_validation_folder(tmp_path, unlabelled):
+    touch(tmp_path, "train/a/1.jpg", "valid/a/2.jpg", unlabelled)
+    assert read(tmp_path, tmp_path, "test") == {"a": ["valid/a/2.jpg"]}
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("filepaths,labels,data set", ["a,train", "a,valid", "a,test"]),
+        ("Datei,Klasse,Teil", ["a,Training", "a,dev", "a,Test set"]),
+        ("", ["train,a", "val,a", "test,a"]),
+        ("path,label,is_valid", ["a,False", "a,False", "a,True"]),
+        ("path,label,is_training_img", ["a,1", "a,1", "a,0"]),
+        ("path,label,split", ["a,train", ",test", "a,valid"]),
+        ("path,a,b,phase", ["1,0,train", "1.0,,val", "1,0,test"]),
+    ],
+)
+def test_a_split_column_is_found_under_any_heading(table, header, cells):
+    text = "\n".join([header, *(f"{file},{rest}" for file, rest in zip(FILES, cells, strict=True))])
+    assert table(text, "test") == {"a": FILES[2:]}
+    assert table(text)["a"] in (FILES[:1], FILES[:2])
+
+
+def test_a_table_that_leaves_the_split_unclear_says_so(table):
+    with pytest.raises(EdgeCilError, match="several columns could hold the split"):
+        table(f"path,label,one,two\n{FILES[0]},a,train,test\n{FILES[1]},a,test,train")
+    with pytest.raises(EdgeCilError, match="no row whose split is test"):
+        table(f"path,label,data set\n{FILES[0]},a,train", "test")
