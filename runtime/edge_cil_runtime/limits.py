@@ -1,6 +1,8 @@
 """Input beyond these is refused before any work is spent on it."""
 
 MAX_PIXELS = 120_000_000
+MAX_PIXELS_BY_FORMAT = dict.fromkeys(("WEBP", "AVIF", "HEIF"), 65_000_000)  # their decoders hold several copies
+MAX_SIDE = 65_535
 MAX_IMAGE_BYTES = 256 * 2**20
 MAX_TABLE_BYTES = 256 * 2**20
 MAX_NAME_LENGTH = 200

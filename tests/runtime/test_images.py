@@ -16,7 +16,7 @@ from PIL import ExifTags, Image, ImageCms
 
 import edge_cil
 from edge_cil import EdgeCilError
-from edge_cil_runtime import images
+from edge_cil_runtime import bit_depth, images
 from edge_cil_runtime.classify.preprocess import decode, load_pixels
 from edge_cil_runtime.images import expand_folders, find_images, open_image
 from edge_cil_runtime.limits import MAX_IMAGE_BYTES
@@ -28,6 +28,7 @@ from tests.stored import copy_stored
 MAGICK = os.environ.get("EDGE_CIL_TEST_MAGICK") or shutil.which("magick")
 WHOLE = Preprocessing(size=224, mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))
 UPRIGHT = probe_pictures(96)[2][:64]
+UNCLEAR_DEPTH = {"12in16bit.tif", "16bit.cropped.tif", "16bit.MM.cropped.tif", "16bit.deflate.tif"}
 # How the picture is stored for each EXIF orientation.
 STORED_AS = {
     1: UPRIGHT,
@@ -62,7 +63,7 @@ def difference(one, other):
 def test_every_sample_is_the_picture_that_imagemagick_shows(shared_data, tmp_path):
     (tmp_path / "srgb.icc").write_bytes(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
     shown = ["-profile", tmp_path / "srgb.icc", "-colorspace", "sRGB", "-background", "white", "-alpha", "remove"]
-    paths = find_images(shared_data / "formats")
+    paths = [path for path in find_images(shared_data / "formats") if path.name not in UNCLEAR_DEPTH]
     assert len(paths) > 200
     for path in paths:
         no_gamma = ["-set", "colorspace", "sRGB"] if path.suffix == ".png" else []
@@ -73,8 +74,12 @@ def test_every_sample_is_the_picture_that_imagemagick_shows(shared_data, tmp_pat
 
 def test_every_sample_is_one_picture_by_every_route(shared_data):
     paths = [path for path in (shared_data / "formats").glob("*/*") if path.suffix not in ("", ".txt")]
-    assert sorted(paths) == find_images(shared_data / "formats")
+    assert sorted(paths) == sorted(find_images(shared_data / "formats"))
     for path in paths:
+        if path.name in UNCLEAR_DEPTH:
+            with pytest.raises(EdgeCilError, match="16-bit values reach only"):
+                open_image(path)
+            continue
         shown = open_image(path)
         with Image.open(path) as opened:
             for route in (path.read_bytes(), opened, shown):
@@ -147,6 +152,105 @@ def test_deep_grey_is_scaled_not_clipped(kind):
         assert np.array_equal(open_image(route), np.dstack([grey] * 3))
 
 
+def deep_png(values, bits=None):
+    """A 16-bit PNG, which Pillow cannot write in colour. `bits` goes in its sBIT chunk."""
+    height, width, channels = np.atleast_3d(values).shape
+    chunks = {
+        b"IHDR": struct.pack(">IIBBBBB", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels], 0, 0, 0),
+        **({b"sBIT": bytes([bits] * channels)} if bits else {}),
+        b"IDAT": zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)),
+        b"IEND": b"",
+    }
+    framed = (
+        struct.pack(">I", len(x)) + kind + x + struct.pack(">I", zlib.crc32(kind + x)) for kind, x in chunks.items()
+    )
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def in_bits(pixels, bits):
+    return (pixels * ((2**bits - 1) / 255)).round().astype(np.uint16)
+
+
+@pytest.mark.parametrize("bits", [10, 12, 14])
+def test_the_depth_that_a_file_states_is_used(bits):
+    grey, colour = in_bits(UPRIGHT[..., 0], bits), in_bits(UPRIGHT, bits)
+    for content in (
+        deep_png(grey, bits),
+        deep_png(grey << 16 - bits, bits),
+        encoded(grey, "TIFF", tiffinfo={281: 2**bits - 1}),
+        encoded(grey.astype(np.float32), "TIFF", tiffinfo={341: 2.0**bits - 1}),
+        f"P5 96 64 {2**bits - 1}\n".encode() + grey.astype(">u2").tobytes(),
+    ):
+        assert difference(open_image(content), UPRIGHT[..., [0, 0, 0]]) < 0.1
+    for values in (colour, np.dstack([colour, np.full_like(grey, 65535)])):
+        assert difference(open_image(deep_png(values, bits)), UPRIGHT) == 0
+
+
+def test_a_dark_picture_stays_dark_where_its_range_is_clear():
+    dark = UPRIGHT // 20
+    assert difference(open_image(deep_png(in_bits(dark, 16))), dark) == 0
+    for content in (deep_png(in_bits(dark[..., 0], 16)), encoded(dark[..., 0] / np.float32(255), "TIFF")):
+        assert difference(open_image(content), dark[..., [0, 0, 0]]) == 0
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (deep_png(in_bits(UPRIGHT[..., 0], 12)), "16-bit values reach only .* -evaluate multiply 16"),
+        (deep_png(in_bits(UPRIGHT, 12)), "16-bit values reach only"),
+        (deep_png(in_bits(UPRIGHT[..., :2], 12)), "16-bit values stay below"),
+        (deep_png(in_bits(UPRIGHT[..., 0], 8) << 4, 12), "16-bit values reach only"),  # dark, or not shifted
+        (b"P6 96 64 65535\n" + in_bits(UPRIGHT, 12).astype(">u2").tobytes(), "16-bit values stay below"),
+        (in_bits(UPRIGHT[..., 0], 14), "16-bit values reach only"),
+        (encoded(np.float32([[0, 255, np.nan]]), "TIFF"), "floats run from 0 to 255, not from 0 to 1"),
+        (encoded(np.float32([[-1, 1]]), "TIFF"), "floats run from -1 to 1"),
+        (encoded(np.int32([[0, 10**6]]), "TIFF"), "values run from 0 to 1000000"),
+    ],
+    ids=range(9),
+)
+def test_an_unclear_depth_is_never_guessed(source, cause):
+    with pytest.raises(EdgeCilError, match=f"cannot read image: its {cause}"):
+        open_image(source)
+
+
+def test_a_large_image_is_converted_in_strips_to_the_same_picture(monkeypatch):
+    alpha = encoded(np.dstack([UPRIGHT, UPRIGHT[::-1, :, 0]]), "PNG")
+    palette = encoded(Image.fromarray(UPRIGHT).quantize(), "GIF", transparency=3)
+    contents = [alpha, palette, oriented(6, "PNG"), deep_png(in_bits(UPRIGHT, 12), 12), encoded(UPRIGHT, "JPEG")]
+    whole = [open_image(content) for content in contents]
+    monkeypatch.setattr(images, "LARGE_PIXELS", 2000)
+    monkeypatch.setattr(bit_depth, "STRIP_PIXELS", 700)
+    for content, picture in zip(contents, whole, strict=True):
+        assert difference(open_image(content), picture) == 0
+        assert difference(open_image(content, shrink_large=True), picture.reduce(2)) == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+def test_large_images_that_arrive_together_take_the_memory_of_one(tmp_path):
+    Image.new("RGBA", (7100, 7100), (200, 0, 0, 128)).save(tmp_path / "large.png", compress_level=1)
+    script = """
+import sys
+from edge_cil.profiling.memory import peak_mb
+from edge_cil_runtime.images import open_image
+from edge_cil_runtime.threads import ordered_map
+before = peak_mb()
+colours = ordered_map(lambda path: open_image(path, 336).getpixel((9, 9)), sys.argv[1:] * 2, 2, 2)
+assert set(colours) == {(227, 127, 127)}
+print(peak_mb() - before)
+"""
+    grown = float(subprocess.check_output([sys.executable, "-c", script, tmp_path / "large.png"]))
+    assert grown < 1.6 * 4 * 7100**2 / 2**20
+
+
+def test_frames_come_in_natural_order(tmp_path):
+    names = ["1.png", "2.png", "010.png", "12.png", "1700000000.25.png", "1700000000.5.png"]
+    names += ["day 2/f.png", "day 2/f9.png", "day 2/f10.png", "day 10/f1.png"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert find_images(tmp_path) == [tmp_path / name for name in names]
+
+
 def test_transparency_shows_white_and_cmyk_its_colour():
     pixels = np.array([[(0, 0, 0, 0), (200, 0, 0, 255), (0, 0, 0, 128)]], np.uint8)
     assert np.array(open_image(encoded(pixels, "PNG"))).tolist() == [[[255] * 3, [200, 0, 0], [127] * 3]]
@@ -180,6 +284,14 @@ def test_too_many_pixels_are_refused_before_decoding(side):
     content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
     with pytest.raises(EdgeCilError, match="more than 120 megapixels"):
         open_image(bytes(content))
+
+
+def test_the_limits_on_a_side_and_on_costly_formats(monkeypatch):
+    with pytest.raises(EdgeCilError, match="more than 65,535 pixels on one side"):
+        open_image(encoded(np.zeros((70_000, 1), np.uint8), "PNG"))
+    monkeypatch.setitem(images.MAX_PIXELS_BY_FORMAT, "WEBP", 1000)
+    with pytest.raises(EdgeCilError, match="the limit for WEBP"):
+        open_image(encoded(UPRIGHT, "WEBP"))
 
 
 def test_too_large_a_file_is_refused_before_reading(tmp_path):
