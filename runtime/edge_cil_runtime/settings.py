@@ -10,6 +10,8 @@ Tuning = Literal["adapter", "vpt", "ssf"]
 BackendName = Literal["auto", "tensorrt", "openvino", "onnxruntime", "torch"]
 AdaptMode = Literal["continual", "plastic", "off"]
 
+DEFAULT_REJECT_RATE = 0.03  # the fraction of photos of known classes that a model calls unknown
+
 
 def setting(default: Any, help: str, *, least: float | None = None, most: float | None = None) -> Any:
     return field(default=default, metadata={"help": help, "least": least, "most": most})

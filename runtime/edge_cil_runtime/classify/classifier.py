@@ -7,7 +7,7 @@ import numpy as np
 
 from edge_cil_runtime.classify.heads import Head, softmax
 from edge_cil_runtime.classify.looks import Looks
-from edge_cil_runtime.classify.unknowns import Unknowns
+from edge_cil_runtime.classify.unknowns import Unknowns, load_unknowns
 from edge_cil_runtime.model.manifest import Manifest
 from edge_cil_runtime.model.store import Arrays
 
@@ -77,7 +77,8 @@ class Classifier:
         if manifest.head:
             arrays = read(manifest.head)
             self.head = Head(**_unpack(arrays))
-            self.unknowns, self.looks = Unknowns(**_unpack(arrays, "unknowns")), Looks(**_unpack(arrays, "looks"))
+            self.unknowns = load_unknowns(_unpack(arrays, "unknowns"), manifest, load)
+            self.looks = Looks(**_unpack(arrays, "looks"))
 
     def answer(self, embedding: np.ndarray, top_k: int, adapter_passes: AdapterPasses) -> Answer:
         if not self.names:

@@ -1,4 +1,4 @@
-"""Fitting a head to stored embeddings, and calibrating it on those that it was not fitted to."""
+"""Fit a head to stored embeddings, and calibrate it by cross-validation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,44 +6,60 @@ from itertools import pairwise
 
 import numpy as np
 
-from edge_cil_runtime.classify.heads import Head, random_features, softmax, unit, whitened_head
+from edge_cil_runtime.classify.heads import Head, softmax, unit, whitened_head
 
 FOLDS = 3
 CALIBRATION_PHOTOS = 1000
 MAX_SCALE = 60.0
-MAX_ADAPTED_SCALE = 25.0  # an adapter has been trained on its photos, so even held-out ones flatter it
-RANDOM_FEATURES = 5000
-RIDGES = 10.0 ** np.arange(-3, 2.1, 0.5)  # for features of about unit length
-RIDGE_PHOTOS = 1500  # that the ridge is chosen on
+MAX_ADAPTED_SCALE = 25.0  # an adapter was trained on all its photos, so cross-validation overestimates it
+MAX_NOISE_RATIO = 3.0  # classes that overlap more than this are mostly guessed, and no correction helps
 
 
 @dataclass(frozen=True)
 class Fit:
+    """A head, with the photos that it was fitted to and one more head for each cross-validation fold."""
+
     head: Head
-    embeddings: np.ndarray  # [photos, width], class by class
+    embeddings: np.ndarray  # [photos, width], class by class, in the order given
     labels: np.ndarray  # [photos]
-    folds: np.ndarray  # [photos]; -1 for the only photo of its class
-    fold_heads: Sequence[Head]
+    folds: np.ndarray  # [photos]; -1 for the only photo of a class, which cannot be held out
+    fold_heads: Sequence[Head]  # each was fitted without the photos of its fold
+
+    @property
+    def counts(self) -> np.ndarray:
+        """The [classes] numbers of photos."""
+        return np.bincount(self.labels)
+
+    def by_class(self) -> list[np.ndarray]:
+        """Return each class's [photos, width] embeddings."""
+        return np.split(self.embeddings, np.cumsum(self.counts)[:-1])
 
     def held_out(self, rows: np.ndarray) -> np.ndarray:
-        """[rows, classes]: each photo's cosines under a head that has not seen it. Its fold must not be -1."""
+        """Return the [rows, classes] cosines of these photos, each under the head that was fitted without it."""
         cosines = np.empty((len(rows), self.labels[-1] + 1), np.float32)
         for fold, head in enumerate(self.fold_heads):
             chosen = self.folds[rows] == fold
             cosines[chosen] = head.cosines(self.embeddings[rows[chosen]])
         return cosines
 
+    def sample(self, most: int) -> np.ndarray:
+        """Return the rows of at most this many photos that can be held out, spread evenly over all of them."""
+        rows = np.flatnonzero(self.folds >= 0)
+        return rows[:: len(rows) // most + 1]
+
     def mistakes(self) -> int:
+        """Count the photos that cross-validation gives to another class."""
         rows = np.flatnonzero(self.folds >= 0)
         return int((self.held_out(rows).argmax(1) != self.labels[rows]).sum())
 
 
 def fit_head(classes: Sequence[np.ndarray], whiten: bool, first_pass: bool = True) -> Fit:
-    """`classes` holds each class's embeddings. The result depends on nothing else, so forgetting is exact."""
-    embeddings, labels, folds = _deal([_by_likeness(one) for one in classes] if first_pass else classes)
+    """Fit a head to each class's [photos, width] embeddings. Nothing else affects it, so forgetting is exact."""
+    # An adapter's head is compared with the first pass's on the same folds, so those must not depend on embeddings.
+    embeddings, labels, folds = assign_folds(classes, by_similarity=first_pass)
     counts = np.bincount(labels)
     points = unit(embeddings) if whiten else embeddings
-    means = class_sums(points, labels, len(classes)) / counts[:, None].astype(np.float32)
+    means = class_means(points, labels, len(classes))
     residuals = [points[folds == fold] - means[labels[folds == fold]] for fold in range(FOLDS)]
     scatters = [fold.T @ fold if whiten else 0 for fold in residuals]
     scatter: np.ndarray = np.sum(scatters, axis=0)
@@ -59,81 +75,68 @@ def fit_head(classes: Sequence[np.ndarray], whiten: bool, first_pass: bool = Tru
 
     head = whitened_head(means, scatter, len(labels) - len(classes)) if whiten else Head(unit(means))
     fit = Fit(head, embeddings, labels, folds, [without(fold) for fold in range(FOLDS)])
-    return replace(fit, head=replace(head, scale=_best_scale(fit, MAX_SCALE if first_pass else MAX_ADAPTED_SCALE)))
+    return calibrate(_correct_for_class_size(fit) if whiten else fit, MAX_SCALE if first_pass else MAX_ADAPTED_SCALE)
 
 
-def fit_ranpac_head(classes: Sequence[np.ndarray]) -> Fit:
-    """RanPAC (McDonnell et al., 2023): ridge regression from a fixed random projection and a ReLU to the labels."""
-    embeddings, labels, folds = _deal(classes)
-    random = np.random.RandomState(0)  # numpy never changes this generator's sequence
-    projection = random.normal(0, (2 / RANDOM_FEATURES) ** 0.5, (RANDOM_FEATURES, embeddings.shape[1])).astype("f")
-    features = random_features(unit(embeddings), projection)
-    targets = (labels[:, None] == np.arange(len(classes))).astype(np.float32)
-    sample = slice(None, None, len(labels) // RIDGE_PHOTOS + 1)
-    ridge, prototypes = _best_ridge(features[sample], targets[sample]), unit(targets.T @ embeddings)
-
-    def without(fold: int) -> Head:
-        readout = _ridge_readout(features[folds != fold], targets[folds != fold], ridge)
-        return Head(prototypes, projection=projection, readout=readout)
-
-    *fold_heads, head = map(without, range(FOLDS + 1))  # the last leaves nothing out
-    fit = Fit(head, embeddings, labels, folds, fold_heads)
-    return replace(fit, head=replace(head, scale=_best_scale(fit, MAX_SCALE)))
-
-
-def class_sums(points: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
-    """[classes, width], for ascending labels."""
-    bounds = np.searchsorted(labels, np.arange(classes + 1))
-    return np.stack([points[start:end].sum(0) for start, end in pairwise(bounds)])
-
-
-def _by_likeness(embeddings: np.ndarray) -> np.ndarray:
-    """In an order that deals like photos to one fold. A near twin among the others would flatter a held-out photo."""
-    offsets = unit(embeddings) - unit(embeddings).mean(0)
-    ranked = np.argsort(offsets @ offsets[(offsets * offsets).sum(1).argmax()], kind="stable")
-    places = np.argsort(np.arange(len(ranked)) % FOLDS, kind="stable")
-    return embeddings[ranked[np.argsort(places)]]
-
-
-def _deal(classes: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A `Fit`'s embeddings, labels and folds."""
+def assign_folds(classes: Sequence[np.ndarray], by_similarity: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return a `Fit`'s embeddings, labels and folds."""
     counts = np.array([len(embeddings) for embeddings in classes])
-    starts, labels = np.cumsum(counts) - counts, np.repeat(np.arange(len(classes)), counts)
-    folds = np.where(counts[labels] > 1, (np.arange(len(labels)) - starts[labels]) % FOLDS, -1)
-    return np.concatenate(classes), labels, folds
+    labels = np.repeat(np.arange(len(classes)), counts)
+    folds = np.concatenate([_group_similar(one) if by_similarity else np.arange(len(one)) % FOLDS for one in classes])
+    return np.concatenate(classes), labels, np.where(counts[labels] > 1, folds, -1)
 
 
-def _ridge_readout(features: np.ndarray, targets: np.ndarray, ridge: float) -> np.ndarray:
-    """[classes, features], through the smaller of the two Gram matrices."""
-    few = len(features) < features.shape[1]
-    gram = features @ features.T if few else features.T @ features
-    gram[np.diag_indices(len(gram))] += ridge
-    weights = features.T @ np.linalg.solve(gram, targets) if few else np.linalg.solve(gram, features.T @ targets)
-    return np.ascontiguousarray(weights.T)
-
-
-def _best_ridge(features: np.ndarray, targets: np.ndarray) -> float:
-    """The one of least leave-one-out error, which one eigendecomposition gives for them all."""
-    values, vectors = np.linalg.eigh(features @ features.T)
-    rotated, squares = vectors.T @ targets, vectors**2
-
-    def error(ridge: float) -> float:
-        inverse = 1 / (values.clip(min=0) + ridge)
-        return float(np.square(vectors @ (inverse[:, None] * rotated) / (squares @ inverse)[:, None]).sum())
-
-    return min(RIDGES.tolist(), key=error)
-
-
-def _best_scale(fit: Fit, most: float) -> float:
-    """The scale of least held-out log-loss, under a weak prior. The loss is convex, so bisect its slope."""
-    rows = np.flatnonzero(fit.folds >= 0)
-    rows = rows[:: len(rows) // CALIBRATION_PHOTOS + 1]
+def calibrate(fit: Fit, max_scale: float) -> Fit:
+    """Give the head the scale of least held-out log-loss, under a weak prior. The loss is convex: bisect its slope."""
+    rows = fit.sample(CALIBRATION_PHOTOS)
     cosines = fit.held_out(rows)
     right = cosines[np.arange(len(rows)), fit.labels[rows]].sum()
-    prior = max(8.0, 4.2 * np.log(cosines.shape[1]))  # more rivals take a sharper softmax to outweigh
-    low, high = 1.0, most
+    prior = max(8.0, 4.2 * np.log(cosines.shape[1]))  # more classes need a sharper softmax
+    low, high = 1.0, max_scale
     for _ in range(8):
         scale = (low * high) ** 0.5
         slope = scale * ((softmax(scale * cosines) * cosines).sum() - right) + 2 * np.log(scale / prior)
         low, high = (low, scale) if slope > 0 else (scale, high)
-    return (low * high) ** 0.5
+    return replace(fit, head=replace(fit.head, scale=(low * high) ** 0.5))
+
+
+def class_sums(points: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+    """Return the [classes, width] sums of the points. The labels must be in ascending order."""
+    bounds = np.searchsorted(labels, np.arange(classes + 1))
+    return np.stack([points[start:end].sum(0) for start, end in pairwise(bounds)])
+
+
+def class_means(points: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+    """Return the [classes, width] means of the points. The labels must be in ascending order, with none missing."""
+    return class_sums(points, labels, classes) / np.bincount(labels)[:, None].astype(np.float32)
+
+
+def _group_similar(embeddings: np.ndarray) -> np.ndarray:
+    """Put similar photos in the same cross-validation fold, so that near-duplicates do not inflate accuracy."""
+    offsets = unit(embeddings)
+    offsets -= offsets.mean(0)
+    order = np.argsort(offsets @ offsets[(offsets * offsets).sum(1).argmax()], kind="stable")
+    return np.sort(np.arange(len(order)) % FOLDS)[np.argsort(order)]
+
+
+def _correct_for_class_size(fit: Fit) -> Fit:
+    """Raise the cosines of classes with few photos to what they would be with as many as the others.
+
+    Let r be a class's variance over the squared length of its true mean. The mean of n photos is noisy, so a new
+    photo's cosine to it is about 1 / sqrt((1 + r) (1 + r / n)). The held-out cosines give r, and a gain of
+    sqrt(1 + r / n) undoes the loss.
+    """
+    counts, rows = fit.counts, fit.sample(CALIBRATION_PHOTOS)
+    if counts.min() == counts.max():
+        return fit
+    kept = np.stack([np.bincount(fit.labels[fit.folds != fold]) for fold in range(FOLDS)])
+    cosine = max(1e-3, fit.held_out(rows)[np.arange(len(rows)), fit.labels[rows]].mean())
+    inverse = np.mean(1 / kept[fit.folds[rows], fit.labels[rows]])
+    root = (np.sqrt((1 - inverse) ** 2 + 4 * inverse / cosine**2) - 1 - inverse) / (2 * inverse)
+    ratio = np.clip(root, 0, MAX_NOISE_RATIO)
+
+    def corrected(head: Head, photos: np.ndarray) -> Head:
+        gains = np.sqrt(1 + ratio / photos)
+        return head.with_gains((gains / gains[fit.labels].mean()).astype(np.float32))
+
+    return replace(fit, head=corrected(fit.head, counts), fold_heads=list(map(corrected, fit.fold_heads, kept)))

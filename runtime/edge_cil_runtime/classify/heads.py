@@ -1,29 +1,27 @@
-"""From an embedding to class scores."""
+"""Heads turn an embedding into class scores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from edge_cil_runtime.model.store import Arrays
 
-SHRINKAGE = 0.25  # the identity's least share of the covariance
-MANY_PHOTOS = 1600  # beyond this many, that share falls as the covariance's sampling error does
-PRIOR_PHOTOS = 100  # with this many photos, the measured covariance gets half of its full share
-LIFT = 0.5
+SHRINKAGE = 0.25  # how far the covariance is shrunk towards the identity, up to MANY_PHOTOS
+MANY_PHOTOS = 1600  # with more photos than this, the shrinkage falls in step with the sampling error
+PRIOR_PHOTOS = 100  # with this many photos, the measured covariance gets half of its full weight
+LIFT = 0.5  # the extra coordinate, as a fraction of the typical distance from a class to the centre
 
 
 def unit(vectors: Any) -> Any:
+    """Scale each vector to length 1."""
     return vectors / ((vectors * vectors).sum(-1)[..., None] + 1e-20) ** 0.5
 
 
 def project(vectors: Any, matrix: Any) -> Any:
+    """Return the dot product of each vector with each row of the matrix."""
     # For one vector, BLAS would wake threads that then spin on the engine's cores.
     return np.einsum("d,cd->c", vectors, matrix) if vectors.ndim == 1 else vectors @ matrix.T
-
-
-def random_features(directions: Any, projection: Any) -> Any:
-    return project(directions, projection).clip(min=0)
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
@@ -33,22 +31,22 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Head:
-    """The cosine to each class's prototype. Fields may be torch tensors instead, for the side-path's gradient."""
+    """Scores each class by the cosine to its prototype. The fields are numpy arrays, or torch tensors for gradients."""
 
     prototypes: Any  # [classes, width]
     scale: Any = 1.0  # turns cosines into calibrated logits
     centre: Any = None  # [width]
     whitening: Any = None  # [width, width]
-    lift: Any = None  # one more coordinate, the same for every embedding
+    lift: Any = None  # an extra coordinate that is the same for every embedding
     lifted: Any = None  # [classes]: that coordinate of each prototype
     projection: Any = None  # [features, width]: RanPAC's, whose ridge scores then stand in for the cosines
     readout: Any = None  # [classes, features]
 
     def cosines(self, embeddings: Any) -> Any:
-        """[..., width] to [..., classes]."""
+        """Map [..., width] embeddings to [..., classes] scores."""
         directions = unit(embeddings)
         if self.readout is not None:
-            return project(random_features(directions, self.projection), self.readout)
+            return project(project(directions, self.projection).clip(min=0), self.readout)
         if self.whitening is None:
             return project(directions, self.prototypes)
         white = project(directions - self.centre, self.whitening)
@@ -58,17 +56,26 @@ class Head:
     def logits(self, embeddings: Any) -> Any:
         return self.scale * self.cosines(embeddings)
 
+    def similarities(self, label: int) -> np.ndarray:
+        """Return the [classes] cosines between one class's prototype and every prototype."""
+        directions = unit(self.prototypes if self.lifted is None else np.column_stack([self.prototypes, self.lifted]))
+        return project(directions[label], directions)
+
+    def with_gains(self, gains: np.ndarray) -> "Head":
+        """Return a whitened head whose cosines are multiplied by these [classes] factors."""
+        return replace(self, prototypes=self.prototypes * gains[:, None], lifted=self.lifted * gains)
+
     def to_arrays(self) -> Arrays:
         return {name: np.asarray(value, np.float32) for name, value in vars(self).items() if value is not None}
 
 
 def whitened_head(means: np.ndarray, scatter: np.ndarray, freedom: int) -> Head:
-    """From the class means and within-class scatter of unit embeddings, and the scatter's degrees of freedom."""
+    """Build a head from the class means of unit embeddings, their within-class scatter and its degrees of freedom."""
     width = means.shape[1]
     shrinkage = SHRINKAGE * (MANY_PHOTOS / max(freedom, MANY_PHOTOS)) ** 0.5
-    share = (1 - shrinkage) * freedom / (freedom + PRIOR_PHOTOS)
-    covariance = scatter * np.float32(share * width / max(np.trace(scatter), 1e-6))
-    covariance[np.diag_indices(width)] += 1 - share
+    weight = (1 - shrinkage) * freedom / (freedom + PRIOR_PHOTOS)
+    covariance = scatter * np.float32(weight * width / max(np.trace(scatter), 1e-6))
+    covariance[np.diag_indices(width)] += 1 - weight
     whitening = np.linalg.inv(np.linalg.cholesky(covariance))
     centre = means.mean(0)
     white = (means - centre) @ whitening.T

@@ -1,48 +1,145 @@
-"""How familiar an embedding is: its angle to the nearest class, against the angles of that class's own photos."""
+"""Decide whether a picture shows a known class, with a threshold that is fitted to the model's own photos.
 
+A picture's *match* is its whitened cosine to the nearest class, plus half of its lead over the runner-up. The scale is
+set so that a blank picture's cosine is 0 and the class mean's is 1, which gives it one meaning on every backbone.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 
-from edge_cil_runtime.classify.fitting import class_sums
+from edge_cil_runtime.classify.fitting import Fit, class_means, fit_head
 from edge_cil_runtime.classify.heads import project, unit
+from edge_cil_runtime.model.manifest import Manifest
+from edge_cil_runtime.model.store import Arrays
+from edge_cil_runtime.settings import DEFAULT_REJECT_RATE
 
 THRESHOLD = 0.5  # a familiarity below this is unknown
-PRIOR_ANGLE = np.pi / 4  # counts as one photo, so that a few similar ones do not make a class too narrow
-REACH = 0.36  # a class reaches this far from its typical angle towards a right angle
+CENTRING = 0.5  # with few classes, subtracting their whole mean would remove what sets them apart from other things
+LEAD_WEIGHT = 0.5
+BLANK_MARGIN = 0.1  # a picture may look this much more like a blank than any photo of its class does
+
+CALIBRATION_PHOTOS = 4000
+DUPLICATE_DISTANCE = 0.03  # a photo nearer to its class than this fraction of a blank's distance is a near-duplicate
+PRIOR_PHOTOS = 3  # each prior counts as this many photos
+PRIOR_MATCH = 0.9
+PRIOR_SPREAD = 0.25
+OWN_WEIGHT = 0.7  # how far a class's typical match follows its own photos and not the whole model's
+MIN_TYPICAL = 0.05
+TAIL_PHOTOS = 5  # with this many photos in the rejected tail, their quantile counts as much as the normal estimate
+
+# Photos of a rigid part on a plain belt agree so well that a new pose, or video compression, falls outside all of them.
+# So no limit is tighter than that of a class whose matches have this mean and standard deviation.
+TIGHTEST_MATCH, TIGHTEST_SPREAD = 1.3, 0.34
 
 
 @dataclass(frozen=True)
-class Unknowns:
-    directions: np.ndarray  # [classes, width]
-    typical: np.ndarray  # [classes]: the angle of a typical photo
-    limit: np.ndarray  # [classes]: the angle at which the class ends
-    background: np.ndarray  # [pictures, width]: the directions of pictures that show nothing
+class Matcher:
+    """Compares embeddings with the class means and with blank pictures, in a whitened space."""
+
+    centre: np.ndarray  # [width]
+    whitening: np.ndarray  # [width, width]
+    prototypes: np.ndarray  # [classes, width]
+    blanks: np.ndarray  # [pictures, width]
+    baseline: np.ndarray  # [classes]: the mean cosine of the blanks to each class
+
+    def compare(self, embeddings: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For [..., width] embeddings, return the nearest class, the match, and the lead over the nearest blank."""
+        white = unit(project(unit(embeddings) - self.centre, self.whitening))
+        cosines, blank = project(white, self.prototypes), project(white, self.blanks).max(-1)
+        nearest, best = cosines.argmax(-1), cosines.max(-1)
+        np.put_along_axis(cosines, np.asarray(nearest)[..., None], -1, -1)
+        runner_up, baseline = np.maximum(cosines.max(-1), np.minimum(blank, best)), self.baseline[nearest]
+        span = np.maximum(1 - baseline, 1e-6)
+        return nearest, (best + LEAD_WEIGHT * (best - runner_up) - baseline) / span, (best - blank) / span
+
+
+@dataclass(frozen=True)
+class Unknowns(Matcher):
+    """A matcher with the limits of each class."""
+
+    typical: np.ndarray  # [classes]: the match of a typical photo
+    limit: np.ndarray  # [classes]: a lower match than this is unknown
+    least_lead: np.ndarray  # [classes]: so is a smaller lead over the blanks; below 0 if the class itself looks blank
 
     def familiarity(self, embedding: np.ndarray) -> float:
-        """1 for a typical photo of a class, THRESHOLD at the class's limit, and down to 0 beyond it."""
-        direction = unit(embedding)
-        cosines = project(direction, self.directions)
-        nearest = cosines.argmax()
-        angle, empty = _angle(cosines[nearest]), _angle(project(direction, self.background).max())
-        typical, limit = self.typical[nearest], self.limit[nearest]
-        # A class ends early where the picture is more like an empty one, unless its own photos are, too.
-        room = (min(limit, max(empty, typical)) - angle) / (limit - typical)
-        return float(np.clip(THRESHOLD + (1 - THRESHOLD) * room, 0, 1))
+        """Return 1 for a typical photo of a class, THRESHOLD at the class's limit, and down to 0 beyond it."""
+        nearest, match, lead = self.compare(embedding)
+        above_limit = (match - self.limit[nearest]) / (self.typical[nearest] - self.limit[nearest])
+        above_blanks = (lead - self.least_lead[nearest]) / BLANK_MARGIN
+        return float(np.clip(THRESHOLD + (1 - THRESHOLD) * min(above_limit, above_blanks), 0, 1))
 
 
-def fit_unknowns(embeddings: np.ndarray, labels: np.ndarray, background: np.ndarray) -> Unknowns:
-    counts, directions = np.bincount(labels), unit(embeddings)
-    sums = class_sums(directions, labels, len(counts))
-    to_the_others = _angle((unit(sums[labels] - directions) * directions).sum(1))
-    spread = np.bincount(labels, to_the_others) / counts
-    measured = counts > 1
-    pooled = np.median(spread[measured]) if measured.any() else PRIOR_ANGLE
-    prior = max(pooled, PRIOR_ANGLE)
-    typical = np.minimum(((counts - 1) * np.maximum(spread, pooled) + prior) / counts, 0.45 * np.pi)
-    limit = np.minimum(2 * typical, typical + REACH * (np.pi / 2 - typical))
-    return Unknowns(unit(sums), typical.astype(np.float32), limit.astype(np.float32), unit(background))
+def fit_unknowns(fit: Fit, background: np.ndarray, reject_rate: float = DEFAULT_REJECT_RATE) -> Unknowns:
+    """Fit limits that reject about this fraction of new photos. `background` holds embeddings of blank pictures."""
+    if fit.head.whitening is None:
+        fit = fit_head(fit.by_class(), whiten=True)
+    directions, blanks, classes = unit(fit.embeddings), unit(background), len(fit.counts)
+    rows = fit.sample(CALIBRATION_PHOTOS)
+    labels, (matches, leads) = fit.labels[rows], np.empty((2, len(rows)))
+    for fold, head in enumerate(fit.fold_heads):
+        kept, held = fit.folds != fold, fit.folds[rows] == fold
+        matcher = _matcher(class_means(directions[kept], fit.labels[kept], classes), blanks, head.whitening)
+        _, matches[held], leads[held] = matcher.compare(directions[rows[held]])
+
+    # A near-duplicate says nothing of how much its class varies, so it gets little weight.
+    means = class_means(directions, fit.labels, classes)
+    distance, blank_distance = 1 - (directions[rows] * unit(means)[labels]).sum(1), 1 - unit(means) @ blanks.mean(0)
+    weights = np.clip(distance / np.maximum(DUPLICATE_DISTANCE * blank_distance[labels], 1e-9), 0, 1) ** 2
+    mean_weights = np.bincount(labels, weights, classes) / np.bincount(labels, minlength=classes).clip(min=1)
+    # The mean of few distinct photos is noisy, which lowers every match with it by about this factor.
+    attenuation = (1 + 1 / (1 + (fit.counts - 1) * mean_weights)) ** -0.5
+
+    typical, ratios = _typical_matches(matches, labels, weights, attenuation)
+    deviations = NormalDist().inv_cdf(1 - reject_rate)
+    tightest = (TIGHTEST_MATCH - deviations * TIGHTEST_SPREAD) * attenuation
+    limit = np.minimum(typical * _lower_quantile(ratios, weights, reject_rate), tightest)
+    least_lead = np.zeros(classes)
+    np.minimum.at(least_lead, labels, leads - BLANK_MARGIN)
+    return Unknowns(
+        **vars(_matcher(means, blanks, fit.head.whitening)),
+        typical=typical.astype(np.float32),
+        limit=limit.astype(np.float32),
+        least_lead=least_lead.astype(np.float32),
+    )
 
 
-def _angle(cosines: np.ndarray) -> np.ndarray:
-    return np.arccos(np.clip(cosines, -1, 1))
+def load_unknowns(arrays: Arrays, manifest: Manifest, load: Callable[[str], Arrays]) -> Unknowns:
+    """Return the stored limits. Those of a format-1 head are of another kind, so they are fitted again."""
+    if "blanks" in arrays:
+        return Unknowns(**arrays)
+    fit = fit_head([load(entry.photos)["raw"] for entry in manifest.classes], whiten=True)
+    return fit_unknowns(fit, load(manifest.background)["embeddings"])
+
+
+def _matcher(means: np.ndarray, blanks: np.ndarray, whitening: np.ndarray) -> Matcher:
+    centre = np.float32(CENTRING) * means.mean(0)
+    prototypes, blanks = (unit((points - centre) @ whitening.T) for points in (means, blanks))
+    return Matcher(centre, whitening, prototypes, blanks, prototypes @ blanks.mean(0))
+
+
+def _typical_matches(
+    matches: np.ndarray, labels: np.ndarray, weights: np.ndarray, attenuation: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each class's typical match, and each photo's match as a fraction of what the other photos predict."""
+    overall = (weights @ (matches / attenuation[labels]) + PRIOR_PHOTOS * PRIOR_MATCH) / (weights.sum() + PRIOR_PHOTOS)
+    expected = overall * attenuation
+    excess = OWN_WEIGHT * weights * (matches - expected[labels])
+    total, photos = (np.bincount(labels, values, len(expected)) for values in (excess, weights))
+    typical = expected + total / (photos + PRIOR_PHOTOS)
+    from_others = expected[labels] + (total[labels] - excess) / (photos[labels] - weights + PRIOR_PHOTOS)
+    return typical.clip(min=MIN_TYPICAL), matches / from_others.clip(min=MIN_TYPICAL)
+
+
+def _lower_quantile(ratios: np.ndarray, weights: np.ndarray, rate: float) -> float:
+    """Estimate a low quantile of ratios around 1. Few photos have no tail, so a normal curve stands in for theirs."""
+    squares = 2 * weights @ np.minimum(ratios - 1, 0) ** 2  # the lower half only, since the ratios are skewed
+    spread = np.sqrt((squares + PRIOR_PHOTOS * PRIOR_SPREAD**2) / (weights.sum() + PRIOR_PHOTOS))
+    quantile = NormalDist(1, spread).inv_cdf(rate)
+    if tail := rate * weights.sum():
+        order = np.argsort(ratios, kind="stable")
+        measured = np.interp(tail, np.cumsum(weights[order]), ratios[order])
+        quantile += (measured - quantile) * tail / (tail + TAIL_PHOTOS)
+    return min(quantile, 0.99)  # a typical photo stays above the limit

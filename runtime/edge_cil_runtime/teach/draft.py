@@ -7,8 +7,9 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from edge_cil_runtime.classify.classifier import pack_head
-from edge_cil_runtime.classify.fitting import Fit, fit_head, fit_ranpac_head
+from edge_cil_runtime.classify.fitting import Fit, fit_head
 from edge_cil_runtime.classify.looks import fit_looks
+from edge_cil_runtime.classify.ranpac import fit_ranpac_head
 from edge_cil_runtime.classify.unknowns import fit_unknowns
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.limits import MAX_CLASSES
@@ -107,7 +108,7 @@ class Draft:
         method, raw = self.manifest.method, [self.photos(entry).raw for entry in classes]
         self.fit = fit_ranpac_head(raw) if method == "ranpac" else fit_head(raw, method == "cascade")
         background = self.read(self.manifest.background)["embeddings"]
-        unknowns = fit_unknowns(self.fit.embeddings, self.fit.labels, background)
+        unknowns = fit_unknowns(self.fit, background)
         looks = fit_looks(np.concatenate([self.photos(entry).looks for entry in classes]), self.fit.labels)
         return self.stage(pack_head(self.fit.head, unknowns=unknowns, looks=looks))
 

@@ -42,9 +42,7 @@ def counted(number: int, one: str, many: str) -> str:
 
 def judge(fit: Fit, names: list[str], taught: int) -> dict[str, object]:
     """The fields of a `TeachReport` that come from the fit."""
-    similarity = fit.head.prototypes @ fit.head.prototypes[taught]
-    if fit.head.lifted is not None:
-        similarity += fit.head.lifted * fit.head.lifted[taught]
+    similarity = fit.head.similarities(taught)
     nearest = [int(index) for index in np.argsort(-similarity) if index != taught]
     held, own = fit.folds >= 0, fit.labels == taught
     # Only the nearest classes can lose photos to this one, so a large model costs no more to judge.

@@ -29,7 +29,10 @@ def test_a_fold_head_is_the_head_fitted_without_that_fold(seed, whiten):
     for fold in range(FOLDS):
         kept = [fit.embeddings[(fit.labels == label) & (fit.folds != fold)] for label in range(6)]
         rows = np.flatnonzero(fit.folds == fold)
-        assert np.allclose(fit.held_out(rows), fit_head(kept, whiten).head.cosines(fit.embeddings[rows]), atol=1e-3)
+        heads = (fit.fold_heads[fold], fit_head(kept, whiten).head)
+        # Dividing by the prototypes' lengths removes the correction for class size, which all photos estimate.
+        ours, theirs = (head.cosines(fit.embeddings[rows]) / np.linalg.norm(head.prototypes, axis=1) for head in heads)
+        assert np.allclose(ours, theirs, atol=1e-3)
 
 
 def test_a_class_midway_between_two_others_is_recognised():
@@ -71,7 +74,11 @@ def doubtful(exported):
 def test_stopping_early_gives_the_answer_of_visiting_every_task(doubtful, seed, monkeypatch):
     monkeypatch.setattr(scoring, "SURE", 2)
     random = np.random.default_rng(seed)
-    first = random.dirichlet(np.ones(5)).astype(np.float32) @ doubtful.unknowns.directions
+    first = (
+        random.dirichlet(np.ones(5)).astype(np.float32)
+        @ doubtful.unknowns.prototypes
+        @ np.linalg.inv(doubtful.unknowns.whitening).T
+    )
     adapted = {id(one.adapter): random.normal(size=first.shape).astype(np.float32) for one in doubtful.specialists}
     logits = doubtful.head.logits(first)
     expected = softmax(logits)

@@ -13,8 +13,7 @@ EXPECTED = json.loads((STORED / "expected.json").read_text())
 def assert_answers(model, expected):
     for name, answer in scores(model).items():
         wanted = expected[name]
-        assert (answer["label"], answer["passes"]) == (wanted["label"], wanted["passes"]), name
-        assert answer["familiarity"] == pytest.approx(wanted["familiarity"], abs=2e-3), name
+        assert (answer["top"][0]["label"], answer["passes"]) == (wanted["top"][0]["label"], wanted["passes"]), name
         confidences, wanted = ({one["label"]: one["confidence"] for one in side["top"]} for side in (answer, wanted))
         assert confidences == pytest.approx(wanted, abs=2e-3), name
 
