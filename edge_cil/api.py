@@ -3,21 +3,30 @@
 import os
 from typing import TYPE_CHECKING, Any
 
+from edge_cil.settings import PathLike
 from edge_cil_export.settings import ExportSettings
-from edge_cil_runtime.errors import require
+from edge_cil_runtime.errors import EdgeCilError, require
 from edge_cil_runtime.settings import LoadSettings
 
 if TYPE_CHECKING:
-    from edge_cil_runtime.loaded import Model
     from edge_cil_runtime.model.exports import Export
-
-PathLike = str | os.PathLike[str]
+    from edge_cil_runtime.pipeline.streaming import StreamingModel
 
 
 def train(model: PathLike, data: PathLike, **options: Any) -> None:
-    """Create a model, or add DATA's classes and images to it. `options` are `TrainSettings`."""
+    """Create a model, or add classes and images to one.
+
+    Args:
+        model: The model's folder.
+        data: A folder with a folder of images for each class, or a CSV file of paths and labels.
+        **options: The options of `edge-cil train`, such as `epochs` and `backbone`.
+
+    Example:
+        >>> edge_cil.train("shop", "photos/", epochs=0)
+    """
     from edge_cil.data.dataset import read_dataset
 
+    _check_paths(model=model, data=data)
     dataset = read_dataset(data, "train")
     trainer = require("edge_cil.training.train", "train").Trainer(model, options)
     if trainer.learn(dataset, source=os.path.realpath(data)) and trainer.store.exports.exists():
@@ -27,23 +36,71 @@ def train(model: PathLike, data: PathLike, **options: Any) -> None:
 def export(
     model: PathLike, data: PathLike | None = None, out: PathLike | None = None, **options: Any
 ) -> list["Export"]:
-    """Export in place, or as a complete copy in `out`. `options` are `ExportSettings`."""
+    """Export a model to the fast engines, and check each against torch.
+
+    Args:
+        model: The model's folder.
+        data: Images to calibrate and check on, if not the model's own.
+        out: A folder for a complete, exported copy. By default the model is exported in place.
+        **options: The options of `edge-cil export`, such as `target` and `precision`.
+
+    Returns:
+        One record for each engine, with its `target` and `precision`.
+
+    Example:
+        >>> edge_cil.export("shop", out="for-jetson", target="tensorrt")
+    """
     from edge_cil import exporting
 
+    _check_paths(model=model, data=data or "", out=out or "")
     return exporting.export(model, data, out, ExportSettings(**options))
 
 
-def load(model: PathLike, **options: Any) -> "Model":
-    """Open a model, ready to answer. `options` are `LoadSettings`."""
-    from edge_cil_runtime.loaded import Model
+def load(model: PathLike, **options: Any) -> "StreamingModel":
+    """Open a model, ready to answer and to learn.
 
-    loaded = Model(model, LoadSettings(**options))
-    loaded.warm_up()
-    return loaded
+    Args:
+        model: The model's folder.
+        **options: `backend`, `top_k` and `budget_ms`, as for `edge-cil predict`.
+
+    Returns:
+        The loaded model. Close it, or use it in a `with` block.
+
+    Example:
+        >>> with edge_cil.load("shop", budget_ms=50) as model:
+        ...     print(model.predict("apple.jpg").label)
+    """
+    from edge_cil_runtime.pipeline.streaming import StreamingModel
+
+    _check_paths(model=model)
+    return StreamingModel(model, LoadSettings(**options))
 
 
-def evaluate(model: "Model", data: PathLike, **options: Any) -> dict[str, Any]:
-    """A loaded model's accuracy and latency on DATA. `options` are `EvalSettings`, and `plastic`."""
+def evaluate(model: "StreamingModel", data: PathLike, **options: Any) -> dict[str, Any]:
+    """Measure a model's accuracy, rejection and latency on labelled images.
+
+    Args:
+        model: A model from `load`.
+        data: The labelled images, in any form that `train` takes.
+        **options: The options of `edge-cil eval`, such as `corruption` and `adapt`, and `plastic`.
+
+    Returns:
+        The report that `edge-cil eval --json` prints.
+
+    Example:
+        >>> edge_cil.evaluate(model, "photos/")["accuracy"]
+        97.5
+    """
     from edge_cil.evaluation import evaluate
+    from edge_cil_runtime.pipeline.streaming import StreamingModel
 
+    if not isinstance(model, StreamingModel):
+        raise EdgeCilError(f"model must come from edge_cil.load, but it is {model!r}")
+    _check_paths(data=data)
     return evaluate(model, data, **options)
+
+
+def _check_paths(**paths: object) -> None:
+    for name, path in paths.items():
+        if not isinstance(path, str | os.PathLike):
+            raise EdgeCilError(f"{name} must be a path, not {path!r}")

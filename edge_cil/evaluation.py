@@ -15,12 +15,12 @@ from edge_cil.console import progress
 from edge_cil.corruptions import corrupted_picture, parse_corruption
 from edge_cil.data.dataset import read_dataset
 from edge_cil.settings import EvalSettings
-from edge_cil_runtime.classify.prediction import Prediction
-from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.model.names import name_key
+from edge_cil_runtime.pipeline.streaming import StreamingModel
+from edge_cil_runtime.results import Record
 from edge_cil_runtime.settings import PlasticSettings
-from edge_cil_runtime.stream.frames import Frame, Source
-from edge_cil_runtime.stream.sources import picture_source
+from edge_cil_runtime.sources.frames import Frame, Source
+from edge_cil_runtime.sources.opening import picture_source
 
 log = logging.getLogger("edge_cil")
 
@@ -28,16 +28,15 @@ CALIBRATION_BINS = 15
 
 
 def evaluate(
-    model: Model, data: str | os.PathLike[str], plastic: PlasticSettings | None = None, **options: Any
+    model: StreamingModel, data: str | os.PathLike[str], plastic: PlasticSettings | None = None, **options: Any
 ) -> dict[str, Any]:
     settings = EvalSettings(**options)
     images = [(path, name) for name, paths in read_dataset(data, "test").items() for path in paths]
     if settings.order == "shuffled":
         random.Random(settings.seed).shuffle(images)
     source = _source(str(data), [path for path, _ in images], model, settings)
-    stream = model.stream(source, plastic=plastic, adapt=settings.adapt, realtime=settings.realtime)
-    stream.parallel = False  # one frame at a time, as a camera's latency is
-    answers: dict[int | None, Prediction] = {}
+    stream = model.stream(source, plastic=plastic, one_at_a_time=True, adapt=settings.adapt, realtime=settings.realtime)
+    answers: dict[int | None, Record] = {}
     with progress("evaluating", len(images)) as advance:
         for prediction in stream:
             answers[prediction.frame] = prediction
@@ -54,11 +53,11 @@ def evaluate(
     if settings.realtime:
         answered = score(list(answers.values()), [images[index or 0][1] for index in answers], model.classifier.names)
         report |= {"dropped": len(images) - len(answers), "accuracy_answered": answered["accuracy"]}
-    backend = model.warm_up().backend
+    backend = model.snapshot.encoder
     return report | cost(list(answers.values())) | {"backend": backend.name, "precision": backend.precision}
 
 
-def score(predictions: Sequence[Prediction], truth: Sequence[str], known_names: Sequence[str]) -> dict[str, Any]:
+def score(predictions: Sequence[Record], truth: Sequence[str], known_names: Sequence[str]) -> dict[str, Any]:
     keys = {name_key(name) for name in known_names}
     known = np.array([name_key(name) in keys for name in truth])
     right = np.array(
@@ -83,7 +82,7 @@ def score(predictions: Sequence[Prediction], truth: Sequence[str], known_names: 
     }
 
 
-def cost(predictions: Sequence[Prediction]) -> dict[str, Any]:
+def cost(predictions: Sequence[Record]) -> dict[str, Any]:
     return {
         "passes": round(float(np.mean([prediction.passes for prediction in predictions])), 3),
         "latency_ms": percentiles([prediction.latency_ms for prediction in predictions]),
@@ -95,7 +94,7 @@ def percentiles(values: Sequence[float]) -> dict[str, float]:
     return {f"p{level}": round(float(np.percentile(values, level)), 3) for level in (50, 95, 99)}
 
 
-def _source(name: str, paths: list[Path], model: Model, settings: EvalSettings) -> Source:
+def _source(name: str, paths: list[Path], model: StreamingModel, settings: EvalSettings) -> Source:
     if not settings.corruption:
         return picture_source(name, paths, settings.fps)
     corrupt, preprocessing = parse_corruption(settings.corruption), model.classifier.manifest.network.preprocessing

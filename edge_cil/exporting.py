@@ -8,8 +8,8 @@ from contextlib import suppress
 from itertools import chain, islice, zip_longest
 from typing import TYPE_CHECKING
 
-from edge_cil.api import PathLike
 from edge_cil.data.dataset import Dataset, read_dataset
+from edge_cil.settings import PathLike
 from edge_cil_export.settings import SAMPLES, ExportSettings
 from edge_cil_runtime.backends import is_installed, open_proven
 from edge_cil_runtime.backends.base import EngineFailed, Graph

@@ -11,18 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from edge_cil_runtime.classify.preprocess import compact
+from edge_cil_runtime.classify.preprocess import compact, crop, picture_size
 from edge_cil_runtime.errors import EdgeCilError, require
 from edge_cil_runtime.images import ImageLike, expand_folders, open_image
 from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.model.manifest import Preprocessing
 from edge_cil_runtime.model.names import clean_name
 from edge_cil_runtime.model.store import Store
+from edge_cil_runtime.pipeline.regions import kept_region
 from edge_cil_runtime.settings import LoadSettings, StreamSettings
-from edge_cil_runtime.stream.frames import Frame, Region, Source
-from edge_cil_runtime.stream.loop import Roi
-from edge_cil_runtime.stream.regions import kept_region
-from edge_cil_runtime.stream.sources import open_source
+from edge_cil_runtime.sources.frames import Frame, Region, Roi, Source
+from edge_cil_runtime.sources.opening import open_source
 from edge_cil_runtime.teach.burst import best_frames
 from edge_cil_runtime.teach.editor import read_photos
 from edge_cil_runtime.teach.report import TeachReport
@@ -62,7 +61,6 @@ def teach(
         elif "backbone" in creating and creating["backbone"] != store.manifest().network.backbone.name:
             _trainer(folder, creating, f"{folder} has its backbone, and to compare another")  # refuses another
         model = stack.enter_context(Model(folder, loading))
-        model.warm_up()
         if source:
             if not roi and (region := kept_region(store, source)):
                 roi = astuple(region)
@@ -87,13 +85,12 @@ def _film(source: Source, seconds: float, roi: Roi | None, preprocessing: Prepro
     try:
         for frame in source.read(stop):
             if not isinstance(frame, Frame):
-                log.warning("%s", frame["message"])
+                log.warning("%s", frame.message)
             elif frame.time > seconds:
                 break
             elif frame.time >= due:
-                image = open_image(frame.picture)
-                image = image.crop(Region.of(roi, image.size).box(image.size)) if roi else image
-                burst.append(compact(image, preprocessing))
+                region = Region.of(roi, picture_size(frame.picture)) if roi else None
+                burst.append(compact(open_image(crop(frame.picture, region)), preprocessing))
                 due = frame.time + seconds / BURST
     finally:
         timer.cancel()

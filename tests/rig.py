@@ -17,8 +17,9 @@ import numpy as np
 from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion
 
+from edge_cil_runtime.events import Event
 from edge_cil_runtime.images import open_image
-from edge_cil_runtime.stream.frames import Frame, Source
+from edge_cil_runtime.sources.frames import Frame, Source
 
 PATIENCE = 90  # seconds; only a failing test waits this long
 CHROMIUM, FFMPEG = shutil.which("chromium"), shutil.which("ffmpeg")
@@ -194,11 +195,11 @@ class StandInCamera:
     def _read(self, stop):
         index, lost = 0, False
         while not stop.wait(1 / self.fps):
-            picture = self.picture
+            captured, picture = time.perf_counter(), self.picture
             if lost != (lost := picture is None):
-                yield {"event": "camera_lost" if lost else "camera_back", "message": "the stand-in changed"}
+                yield Event("camera_lost" if lost else "camera_back", "the stand-in changed")
             if not lost:
-                yield Frame("stand-in", index, index / self.fps, picture)
+                yield Frame("stand-in", index, index / self.fps, picture, captured)
                 index += 1
 
 
@@ -213,6 +214,15 @@ def running(stream):
     finally:
         stream.stop()
         thread.join()
+
+
+def prepared_samples(stream):
+    """Run the stream, and give each frame's input as the network saw it."""
+    samples, observe = [], stream.adaptation.observe
+    stream.adaptation.observe = lambda *arguments: (samples.append(arguments[1]), observe(*arguments))
+    for _ in stream:
+        pass
+    return samples
 
 
 @contextmanager

@@ -5,12 +5,13 @@ import json
 import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 
 from edge_cil_runtime.errors import how_to_install
-from edge_cil_runtime.stream.opencv import opencv
+from edge_cil_runtime.sources.opencv import opencv
 from tests.stored import copy_stored, write_pictures
 
 ROOT = Path(__file__).parents[1]
@@ -42,6 +43,48 @@ def test_imports_point_downwards(level):
     above, paths = {layer.name for layer in LAYERS[:level]}, list(LAYERS[level].rglob("*.py"))
     assert any(LAYERS[-1].name in packages_named(path) for path in paths)
     assert [path for path in paths if above & set(packages_named(path))] == []
+
+
+RUNTIME_LAYERS = [  # from the bottom
+    {"__init__", "errors", "limits", "settings", "threads", "probes", "images", "events"},
+    *({name} for name in ("sources", "model", "network", "backends", "inference", "classify")),
+    {"snapshot", "results"},
+    *({name} for name in ("teach", "loaded", "adapt", "sinks", "pipeline", "serve", "running")),
+]
+
+
+def import_graph():
+    """Each of our modules, with those of ours that it imports anywhere, also in functions or under TYPE_CHECKING."""
+    paths = {
+        ".".join(path.relative_to(layer.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for layer in LAYERS
+        for path in layer.rglob("*.py")
+    }
+    graph = {name: set() for name in paths}
+    for name, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                graph[name] |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                modules = (f"{node.module}.{alias.name}" for alias in node.names)
+                graph[name] |= {module if module in paths else node.module for module in modules}
+    return {name: imported & paths.keys() for name, imported in graph.items()}
+
+
+def test_no_imports_go_in_a_circle():
+    graph = import_graph()
+    assert "edge_cil_runtime.loaded" in graph["edge_cil_runtime.pipeline.pipeline"]
+    TopologicalSorter(graph).prepare()  # it raises an error that lists a circle
+
+
+def test_the_runtimes_layers_import_only_downwards():
+    def level(module):
+        part = [*module.split("."), "__init__"][1]
+        [found] = (number for number, names in enumerate(RUNTIME_LAYERS) if part in names)
+        return found
+
+    runtime = {name: imported for name, imported in import_graph().items() if name.startswith("edge_cil_runtime")}
+    assert [(name, other) for name in runtime for other in runtime[name] if level(other) > level(name)] == []
 
 
 def test_importing_the_package_and_every_help_load_nothing_heavy():

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from edge_cil.demo.belt import write_photos
-from edge_cil_runtime.stream.opencv import opencv
+from edge_cil_runtime.sources.opencv import opencv
 from tests.conftest import cli
 
 ROOT = Path(__file__).parents[1]

@@ -86,10 +86,6 @@ class CachedWorker(Worker):
 
         return self._fill(self._embeddings("test", adapter, corruption), paths, compute, advance)
 
-    def known_test(self, adapter: np.ndarray, corruption: str | None) -> dict[str, np.ndarray]:
-        """The embeddings that `embed_test` has made, by file key. Later ones appear in it too."""
-        return self._embeddings("test", adapter, corruption).rows
-
     def train(
         self, paths: Sequence[Path], labels: Sequence[int], settings: TrainSettings, seed: int, advance: Advance
     ) -> np.ndarray:

@@ -27,10 +27,10 @@ from edge_cil.training.settings import TrainSettings
 from edge_cil.training.train import Trainer, scan
 from edge_cil_runtime.classify.classifier import Answer, Classifier
 from edge_cil_runtime.classify.heads import Head, unit
-from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.model.files import write_atomically
 from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.network.device import best_device
+from edge_cil_runtime.pipeline.streaming import StreamingModel
 from edge_cil_runtime.settings import BackendName, LoadSettings
 from edge_cil_runtime.teach.draft import Draft
 
@@ -113,7 +113,7 @@ class Experiment:
         else:
             with self._open(self.settings.backend, stage, trial) as model:
                 classifier, answers = model.classifier, answer_as_stream(model, paths, trial)
-                backend = model.warm_up(trial.adapt == "off").backend
+                backend = model.snapshot.encoder
                 engine = {"backend": backend.name, "precision": backend.precision}
         answered = [answer.names[int(answer.probabilities.argmax())] for answer in answers]
         result = metrics.score_stage(self.tasks[:stage], truth, answered)
@@ -150,10 +150,10 @@ class Experiment:
         with self._open(self.settings.latency_backend or self.settings.backend, len(self.tasks), trial) as model:
             return measure_latency(model, [images[index][0] for index in chosen], trial)
 
-    def _open(self, backend: BackendName, stage: int, trial: Trial) -> Model:
+    def _open(self, backend: BackendName, stage: int, trial: Trial) -> StreamingModel:
         if backend != "torch":
             self._export(backend, stage)
-        return Model(self.store.folder, LoadSettings(backend, trial.top_k))
+        return StreamingModel(self.store.folder, LoadSettings(backend, trial.top_k))
 
     def _export(self, target: str, stage: int) -> None:
         """Once, as on a device: calibrated on the training images seen so far, and kept for the later tasks."""

@@ -15,12 +15,13 @@ from edge_cil.cli.options import (
     settings_options,
     source_option,
 )
-from edge_cil.settings import EvalSettings, OutputSettings
+from edge_cil.settings import EvalSettings
+from edge_cil.signals import ended_by_signals
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.settings import LoadSettings, PlasticSettings, StreamSettings
+from edge_cil_runtime.settings import LoadSettings, OutputSettings, PlasticSettings, StreamSettings
 
 if TYPE_CHECKING:
-    from edge_cil_runtime.stream.loop import Roi
+    from edge_cil_runtime.sources.frames import Roi
 
 load_options = settings_options(LoadSettings, "loading")
 plastic_options = settings_options(PlasticSettings, "plastic", prefix="plastic_")
@@ -33,19 +34,16 @@ plastic_options = settings_options(PlasticSettings, "plastic", prefix="plastic_"
 @load_options
 def predict(model: str, paths: tuple[str, ...], as_json: bool, loading: dict[str, Any]) -> None:
     """Classify images, or folders of them."""
-    from edge_cil.running import describe
     from edge_cil_runtime.images import expand_folders
-    from edge_cil_runtime.loaded import Model
-    from edge_cil_runtime.stream.sources import picture_source
+    from edge_cil_runtime.sources.opening import picture_source
 
-    with Model(model, LoadSettings(**loading)) as loaded:
-        stream = loaded.stream(picture_source("images", expand_folders(paths), StreamSettings.fps))
-        stream.parallel = False  # so that each record's latency is that of a photo on its own
-        for prediction in stream:
+    source = picture_source("images", expand_folders(paths), StreamSettings.fps)
+    with edge_cil.load(model, **loading) as loaded:
+        for result in loaded.stream(source, one_at_a_time=True):  # so each latency is that of a photo on its own
             if as_json:
-                print_json(prediction.as_still().to_dict())
+                print_json(result.to_dict(stream_fields=False))
             else:
-                click.echo(f"{prediction.source}\t{describe(prediction)}")
+                click.echo(f"{result.source}\t{result.describe()}")
 
 
 @click.command()
@@ -70,10 +68,6 @@ def run(
     plastic: dict[str, Any],
 ) -> None:
     """Classify a camera, a video or a folder, until it ends or Ctrl-C. With --web alone, answer uploads."""
-    from edge_cil.running import run_stream, serve_uploads
-    from edge_cil_runtime.loaded import Model
-    from edge_cil_runtime.stream.sources import looped
-
     sources = (camera is not None) + (source is not None)
     if sources == 2 or not (sources or outputs.get("web")):
         raise click.UsageError("give either --camera or --source, or --web alone")
@@ -81,12 +75,16 @@ def run(
         raise click.UsageError(f"--{needless[0].replace('_', '-')} needs --camera or --source")
     if loop and source is None:
         raise click.UsageError("--loop needs --source")
-    with Model(model, LoadSettings(**loading)) as loaded:
-        if not sources:
-            return serve_uploads(loaded, outputs["web"], outputs.get("token"))
-        name = (source or "") if camera is None else camera
-        frames = looped(str(name), StreamSettings(**streaming).fps) if loop else name
-        run_stream(loaded.stream(frames, roi, PlasticSettings(**plastic), **streaming), OutputSettings(**outputs))
+    with ended_by_signals():
+        from edge_cil.running import run_stream, serve_uploads
+        from edge_cil_runtime.sources.opening import looped, open_source
+
+        fps, name = StreamSettings(**streaming).fps, (source or "") if camera is None else camera
+        frames = None if not sources else looped(str(name), fps) if loop else open_source(name, fps)
+        with edge_cil.load(model, **loading) as loaded:
+            if frames is None:
+                return serve_uploads(loaded, OutputSettings(**outputs))
+            run_stream(loaded.stream(frames, roi, PlasticSettings(**plastic), **streaming), OutputSettings(**outputs))
 
 
 @click.command("eval")

@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from edge_cil.cli.options import settings_options
-from edge_cil.settings import OutputSettings
 from edge_cil_runtime.errors import require
+from edge_cil_runtime.settings import OutputSettings
 
 BACKBONE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 

@@ -19,13 +19,19 @@ Command = Callable[..., None]
 model_argument = click.argument("model", type=click.Path())
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
+
+class _Unsplit(click.types.StringParamType):
+    envvar_list_splitter = "\n"  # by default, a repeatable option's variable is split at the spaces in a password
+
+
 # What some settings' options need beyond their type. Secrets may come from the environment, where `ps` shows none.
 PARTICULARS: dict[str, dict[str, Any]] = {
     "web": {"is_flag": False, "flag_value": "8080", "metavar": "[[HOST:]PORT]"},
     "token": {"envvar": "EDGE_CIL_TOKEN", "show_envvar": True},
-    "mqtt": {"envvar": "EDGE_CIL_MQTT", "show_envvar": True, "metavar": "URL"},
+    "mqtt": {"envvar": "EDGE_CIL_MQTT", "show_envvar": True, "metavar": "URL", "type": _Unsplit()},
     "mqtt-ca": {"metavar": "FILE"},
 }
+OUTPUTS = ("jsonl", "save-video", "save-uncertain", "web", "mqtt")  # a second one would be silently lost
 
 
 def settings_options(
@@ -50,47 +56,69 @@ def settings_options(
             elif least is not None:
                 kind = (click.IntRange if kind is int else click.FloatRange)(least, most)
             flag = f"--{name}/--no-{name}" if kind is bool else f"--{name}"
-            details = {"help": spec.metadata["help"], **PARTICULARS.get(name, {})}
-            click.option(flag, type=kind, default=spec.default, show_default=True, **details)(gather)
+            details = {"type": kind, "help": spec.metadata["help"], **PARTICULARS.get(name, {})}
+            if name in OUTPUTS:
+                details |= {"multiple": True, "callback": lambda _, parameter, values: _single(parameter, values)}
+            click.option(flag, default=spec.default, show_default=True, **details)(gather)
         return gather
 
     return decorate
 
 
-def _parse_roi(_context: click.Context, _parameter: click.Parameter, text: str | None) -> tuple[float, ...] | None:
+def _single(parameter: click.Parameter, values: tuple[str, ...]) -> str | None:
+    """click keeps only the last value of a repeated option, so these options collect them all, to refuse a second."""
+    if len(values) > 1:
+        raise click.UsageError(f"{parameter.opts[0]} is given {len(values)} times, but one run takes only one")
+    return values[0] if values else None
+
+
+def _parse_roi(
+    _context: click.Context, parameter: click.Parameter, values: tuple[str, ...]
+) -> tuple[float, ...] | None:
+    if not (text := _single(parameter, values)):
+        return None
     try:
-        x, y, width, height = map(float, text.split(",")) if text else (0, 0, 0, 0)
+        x, y, width, height = map(float, text.split(","))
     except ValueError as error:
         raise click.BadParameter(f"{text!r} is not four numbers X,Y,W,H") from error
-    return (x, y, width, height) if text else None
+    return x, y, width, height
 
 
-def _parse_source(_context: click.Context, _parameter: click.Parameter, name: str | None) -> str | None:
-    """NVIDIA's camera library prints to standard output. That goes to the log, and the results keep a copy of it."""
+def _parse_source(_context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> str | None:
+    """NVIDIA's camera library prints to standard output, so that goes to the log, and the results use a copy of it."""
+    name = _single(parameter, values)
     if name and re.search(r"(?i)^csi:|nvarguscamerasrc", name):
         sys.stdout = os.fdopen(os.dup(1), "w", errors="backslashreplace")
         os.dup2(2, 1)
     return name
 
 
-def _parse_camera(context: click.Context, parameter: click.Parameter, name: str | None) -> int | str | None:
-    return int(name) if name and name.isdecimal() else _parse_source(context, parameter, name)
+def _parse_camera(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> int | str | None:
+    name = _parse_source(context, parameter, values)
+    return int(name) if name and name.isdecimal() else name
 
 
 def source_option(help: str) -> Callable[[Command], Command]:
-    return click.option("--source", metavar="VIDEO|FOLDER|URL|PIPELINE", callback=_parse_source, help=help)
+    return click.option(
+        "--source", metavar="VIDEO|FOLDER|URL|PIPELINE", multiple=True, callback=_parse_source, help=help
+    )
 
 
 roi_option = click.option(
-    "--roi", metavar="X,Y,W,H", callback=_parse_roi, help="The part of the frame to look at, in pixels or in shares."
+    "--roi",
+    metavar="X,Y,W,H",
+    multiple=True,
+    callback=_parse_roi,
+    help="The part of the frame to look at, in pixels or in fractions of the frame.",
 )
 camera_option = click.option(
     "--camera",
     is_flag=False,
     flag_value="0",
+    multiple=True,
     callback=_parse_camera,
     metavar="[0|/dev/video2|csi:0]",
-    help="A camera; the first by default.",
+    help="The camera to open. With no value, it is the first one.",
 )
 
 

@@ -20,7 +20,7 @@ from edge_cil.training.settings import TrainSettings
 from edge_cil_runtime.settings import LoadSettings
 
 if TYPE_CHECKING:
-    from edge_cil_runtime.stream.loop import Roi
+    from edge_cil_runtime.sources.frames import Roi
     from edge_cil_runtime.teach.editor import Editor
     from edge_cil_runtime.teach.report import TeachReport
 

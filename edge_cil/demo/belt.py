@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
-from edge_cil_runtime.stream.opencv import opencv
+from edge_cil_runtime.sources.opencv import opencv
 
 WIDTH, HEIGHT = 480, 360
 FPS = 15

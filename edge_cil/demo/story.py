@@ -11,11 +11,11 @@ import click
 import edge_cil
 from edge_cil.demo.belt import EMPTY, FPS, FRAMES_PER_PART, belt_frames, write_photos, write_video
 from edge_cil.evaluation import cost
-from edge_cil_runtime.classify.prediction import Prediction
 from edge_cil_runtime.errors import EdgeCilError, require
 from edge_cil_runtime.model.store import Store
-from edge_cil_runtime.stream.sinks import Background
-from edge_cil_runtime.stream.video import AnnotatedVideo
+from edge_cil_runtime.results import Result
+from edge_cil_runtime.sinks.base import Background
+from edge_cil_runtime.sinks.video import AnnotatedVideo
 
 OLD = (EMPTY, "gear", "washer", "nut", "bolt")
 NEW = ("spring", "bracket", "fuse")
@@ -68,7 +68,7 @@ def run_belt(model: Path, out: Path) -> None:
     parts = [*OLD[1:3], NEW[0], EMPTY, *OLD[3:], *NEW[1:], UNTAUGHT]
     truth = write_video(out / "belt.avi", belt_frames(parts))
     with edge_cil.load(model, budget_ms=budget) as loaded:
-        backend = loaded.warm_up().backend
+        backend = loaded.snapshot.encoder
         click.echo(
             f"Running the belt at {FPS} frames/s on {backend.name} {backend.precision}, within {budget} ms a frame."
         )
@@ -99,7 +99,7 @@ def dim_the_light(model: Path, out: Path) -> None:
     click.echo(f"The annotated video is {out / 'annotated.mp4'}, and the model is {model}.")
 
 
-def _accuracy(answers: Iterable[Prediction], truth: Sequence[str | None], names: Sequence[str]) -> str:
+def _accuracy(answers: Iterable[Result], truth: Sequence[str | None], names: Sequence[str]) -> str:
     pairs = [(answer.label, truth[answer.frame or 0]) for answer in answers if truth[answer.frame or 0] in names]
     right = sum(label == (None if shown == UNTAUGHT else shown) for label, shown in pairs)
     return f"{right / len(pairs):.0%} of {len(pairs)} frames" if pairs else "no frames"

@@ -1,9 +1,9 @@
 """The demo's belt on the live page, with parts that are left for the visitor to teach."""
 
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
-from threading import Event
 
 import click
 
@@ -11,10 +11,11 @@ import edge_cil
 from edge_cil.demo.belt import FPS, endless_belt
 from edge_cil.demo.story import MARKER, build_model, fitting_budget
 from edge_cil.running import run_stream
-from edge_cil.settings import OutputSettings
+from edge_cil_runtime.events import Event
 from edge_cil_runtime.model.store import Store
-from edge_cil_runtime.stream.frames import Frame, Notice, Source
-from edge_cil_runtime.stream.live import paced
+from edge_cil_runtime.settings import OutputSettings
+from edge_cil_runtime.sources.frames import Frame, Source
+from edge_cil_runtime.sources.live import paced
 
 NAME = "synthetic belt"
 ROUND = ("gear", "key", "fuse", "knob", "bolt", "key", "bracket", "knob", "spring")
@@ -33,5 +34,5 @@ def serve_belt(out: Path, backbone: str, outputs: OutputSettings) -> None:
         run_stream(stream, outputs, on_serving=click.launch if sys.stdout.isatty() else None)
 
 
-def _frames(stop: Event) -> Iterator[Frame | Notice]:
+def _frames(stop: threading.Event) -> Iterator[Frame | Event]:
     return paced((Frame(NAME, n, n / FPS, picture) for n, picture in enumerate(endless_belt(ROUND))), stop)

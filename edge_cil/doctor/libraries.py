@@ -18,7 +18,7 @@ from edge_cil_runtime.backends import cpu_name, is_installed
 from edge_cil_runtime.backends.tensorrt.device import open_device
 from edge_cil_runtime.backends.tensorrt.library import load_tensorrt
 from edge_cil_runtime.errors import EdgeCilError, how_to_install, pip_command
-from edge_cil_runtime.stream.cameras import GSTREAMER_CURE, has_gstreamer
+from edge_cil_runtime.sources.cameras import GSTREAMER_CURE, has_gstreamer
 
 FINDING_PREFIX = "edge-cil finding: "  # sets findings apart from what libraries print
 JETSON_TORCH = "install NVIDIA's torch for this JetPack, and then nothing that replaces it (timm needs --no-deps)"

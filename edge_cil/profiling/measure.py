@@ -3,7 +3,7 @@
 import logging
 import pickle
 import sys
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import count, cycle, islice
@@ -20,17 +20,19 @@ from edge_cil_runtime.backends import open_encoder, open_graph
 from edge_cil_runtime.backends.base import Encoder, Graph
 from edge_cil_runtime.backends.proof import prove
 from edge_cil_runtime.classify.classifier import Classifier
-from edge_cil_runtime.classify.preprocess import enough_side, load_pixels
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import ImageLike
+from edge_cil_runtime.inference import Job, Priority
 from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.model.exports import Export
+from edge_cil_runtime.model.manifest import Network
 from edge_cil_runtime.model.store import Store
+from edge_cil_runtime.pipeline.pipeline import Pipeline
 from edge_cil_runtime.probes import probe_pictures
 from edge_cil_runtime.settings import LoadSettings, StreamSettings
-from edge_cil_runtime.stream.frames import Frame, Source
-from edge_cil_runtime.stream.opencv import halved
-from edge_cil_runtime.stream.sources import open_source
+from edge_cil_runtime.snapshot import Snapshot
+from edge_cil_runtime.sources.frames import Frame, Source
+from edge_cil_runtime.sources.opening import open_source
 
 FLAT_OUT, PACED = "flat out", "camera rate"
 WARM_UP_FRAMES = 5
@@ -43,7 +45,6 @@ class Span:
     stage: str
     start: float
     seconds: float
-    nested: float = 0.0  # the seconds of it that count towards another stage
 
 
 @dataclass
@@ -80,34 +81,50 @@ class BackendJob:
     jetson: Jetson | None
 
     def measure(self, launched: float) -> Measurement:
-        store = Store(self.folder)
-        classifier = Classifier(store.manifest(), store.get)
-        with closing(self._open(store, classifier)) as backend:
-            bench = _Bench(backend, classifier, self.settings, self.jetson, has_source=self.source is not None)
-            bench.answer(Run(), probe_pictures(backend.network.preprocessing.size)[0])
+        with Model(self.folder, LoadSettings(top_k=self.settings.top_k), self._open) as model:
+            model.predict(probe_pictures(model.snapshot.preprocessing.size)[0])
             start_up = monotonic() - launched
             source = None if self.source is None else open_source(self.source, StreamSettings.fps)
             fps = self.settings.fps or (source.fps if source else StreamSettings.fps)
             pictures = _captured(source, self.source or "") if source else _drawn()
             with closing(pictures):
                 held = list(islice(pictures, WARM_UP_FRAMES))
-                for picture in held:
-                    bench.answer(Run(), picture)
+                _answer(model, held, Run())
                 live = source is not None and source.kind == "camera"
                 captures = source is not None and source.kind != "folder"
                 # A camera cannot go flat out, and keeps its own time.
-                paced = bench.run(pictures, captures, 1 / fps, self_paced=live and not self.settings.fps)
-                flat_out = bench.run(cycle(held) if live else pictures, captures and not live, 0)
-            label = self.export.label if self.export else f"torch {backend.precision}"
+                paced = self._run(model, pictures, captures, 1 / fps, self_paced=live and not self.settings.fps)
+                flat_out = self._run(model, cycle(held) if live else pictures, captures and not live, 0)
+            label = self.export.label if self.export else f"torch {model.snapshot.encoder.precision}"
         return Measurement(label, {FLAT_OUT: flat_out, PACED: paced}, peak_mb(), start_up, fps)
 
-    def _open(self, store: Store, classifier: Classifier) -> Encoder:
-        network = classifier.manifest.network
+    def _open(self, store: Store, network: Network, norms: np.ndarray, _backend: str) -> Encoder:
         if self.export is None:
-            return open_encoder(store, network, classifier.norms, "torch")
-        backend = open_graph(Graph(network, self.export, store.exports, store.cache))
-        prove(backend, classifier.norms, self.export)  # with no fall back, which would time one form as the other
-        return backend
+            return open_encoder(store, network, norms, "torch")
+        encoder = open_graph(Graph(network, self.export, store.exports, store.cache))
+        prove(encoder, norms, self.export)  # a fallback here would time one form of the engine as another
+        return encoder
+
+    def _run(
+        self, model: Model, pictures: Iterator[ImageLike], captures: bool, period: float, self_paced: bool = False
+    ) -> Run:
+        run, started = Run(), perf_counter()
+
+        def on_each_tick() -> Iterator[ImageLike]:
+            for _ in _ticks(self.settings.seconds, 0 if self_paced else period):
+                with (run if captures else Run()).timing("capture"):
+                    picture = next(pictures)
+                yield picture
+
+        with _sensing(self.jetson, run):
+            _answer(model, on_each_tick(), run)
+            run.seconds = perf_counter() - started
+        for stage, work in _forced_stages(model.snapshot, self.settings.top_k).items():
+            work()
+            for _ in _ticks(self.settings.seconds / 3, period):
+                with run.timing(stage):
+                    work()
+        return run
 
 
 @dataclass(frozen=True)
@@ -118,84 +135,47 @@ class AdaptationJob:
     def measure(self, launched: float) -> Measurement:
         from edge_cil_runtime.adapt.sidepath import time_step
 
-        model, run = Model(self.folder, LoadSettings()), Run()
+        store, run = Store(self.folder), Run()
+        classifier = Classifier(store.manifest(), store.get)
         for _ in _ticks(self.seconds, 0, fewest=3):
-            seconds = time_step(model)
+            seconds = time_step(store, classifier)
             run.spans.append(Span("adaptation step", perf_counter() - seconds, seconds))
         return Measurement("side-path", {FLAT_OUT: run}, peak_mb())
 
 
-class _Bench:
-    def __init__(
-        self,
-        backend: Encoder,
-        classifier: Classifier,
-        settings: ProfileSettings,
-        jetson: Jetson | None,
-        has_source: bool,
-    ) -> None:
-        self.backend, self.classifier, self.settings, self.jetson = backend, classifier, settings, jetson
-        self.has_source, self.preprocessing = has_source, backend.network.preprocessing
+def _answer(model: Model, pictures: Iterable[ImageLike], run: Run) -> None:
+    """Put the pictures through the pipeline that `run` uses, and record the time that it spent on each stage."""
 
-    def _embed(self, pixels: np.ndarray, norms: np.ndarray, adapters: Sequence[np.ndarray | None]) -> np.ndarray:
-        return self.backend.encode([pixels] * len(adapters), norms, adapters)["embedding"]
+    def read(_: Event) -> Iterator[Frame]:
+        return (Frame("profile", index, 0, picture) for index, picture in enumerate(pictures))
 
-    def answer(self, run: Run, picture: ImageLike) -> np.ndarray:
-        """One frame, with the adapter passes that its method asks for. Returns its pixels."""
-        classifier, in_passes = self.classifier, 0.0
+    source = Source("profile", "folder", StreamSettings.fps, read)  # a folder's frames are neither reused nor adapted
+    for result in Pipeline(model, source, StreamSettings(), one_at_a_time=True):
+        start = result.captured
+        run.spans.append(Span("frame", start, perf_counter() - start))
+        for stage, seconds in result.answer.seconds.items():
+            run.spans.append(Span(stage, start, seconds))
+            start += seconds
+        run.frames += 1
 
-        def adapter_passes(adapters: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-            nonlocal in_passes
-            with run.timing("adapter passes, as needed"):
-                embeddings = self._embed(pixels, classifier.norms, adapters)
-            in_passes += run.spans[-1].seconds
-            return list(embeddings)
 
-        with run.timing("frame"):
-            with run.timing("preprocess"):
-                if self.has_source and isinstance(picture, np.ndarray):
-                    picture = halved(picture, enough_side(self.preprocessing))
-                pixels = load_pixels(picture, self.preprocessing)
-            with run.timing("first pass"):
-                [embedding] = self._embed(pixels, classifier.norms, [classifier.first_adapter])
-            start = perf_counter()
-            classifier.answer(embedding, self.settings.top_k, adapter_passes)
-            run.spans.append(Span("scoring", start, perf_counter() - start, in_passes))
-        return pixels
+def _forced_stages(snapshot: Snapshot, top_k: int) -> dict[str, Callable[[], object]]:
+    """Return the work that a frame may need, whether or not these frames did. Each call switches, as a stream does."""
+    classifier, pixels = snapshot.classifier, probe_pictures(snapshot.preprocessing.size)[0]
 
-    def run(self, pictures: Iterator[ImageLike], captures: bool, period: float, self_paced: bool = False) -> Run:
-        run, started = Run(), perf_counter()
-        with _sensing(self.jetson, run):
-            for _ in _ticks(self.settings.seconds, 0 if self_paced else period):
-                with (run if captures else Run()).timing("capture"):
-                    picture = next(pictures)
-                pixels = self.answer(run, picture)
-                run.frames += 1
-            run.seconds = perf_counter() - started
-        for stage, work in self._forced_stages(pixels).items():
-            work()
-            for _ in _ticks(self.settings.seconds / 3, period):
-                with run.timing(stage):
-                    work()
-        return run
+    def adapter_passes(count: int) -> Callable[[], object]:
+        adapters = [classifier.adapters[task.adapter] for task in classifier.tasks[: count + 1]]
+        if len(adapters) == count:
+            adapters.append(adapters[0].copy())
+        jobs = [Job(pixels, classifier.norms, adapter) for adapter in adapters]
+        turns = cycle([jobs[:-1], jobs[1:]])
+        return lambda: snapshot.queue.encode(next(turns), Priority.CAMERA)
 
-    def _forced_stages(self, pixels: np.ndarray) -> dict[str, Callable[[], object]]:
-        """What a frame may need, whether or not these frames did. Each call is a switch, as on a real stream."""
-        classifier, embed = self.classifier, self._embed
-        norms = classifier.norms
-        counts = range(1, min(self.settings.top_k, len(classifier.specialists)) + 1)
-
-        def adapter_passes(count: int) -> Callable[[], object]:
-            adapters = [one.adapter for one in classifier.specialists[: count + 1]]
-            if len(adapters) == count:
-                adapters.append(adapters[0].copy())
-            turns = cycle([adapters[:-1], adapters[1:]])
-            return lambda: embed(pixels, norms, next(turns))
-
-        return {
-            **{adapter_stage(count): adapter_passes(count) for count in counts},
-            "refit and pass": lambda: embed(pixels, norms.copy(), [classifier.first_adapter]),
-        }
+    counts = range(1, min(top_k, len(classifier.tasks)) + 1)
+    return {
+        **{adapter_stage(count): adapter_passes(count) for count in counts},
+        "refit and pass": lambda: snapshot.embed([pixels], norms=classifier.norms.copy()),
+    }
 
 
 def adapter_stage(count: int) -> str:
@@ -243,7 +223,7 @@ def _captured(source: Source, name: str) -> Generator[ImageLike, None, None]:
     while True:
         for item in source.read(Event()):
             if not isinstance(item, Frame):
-                raise EdgeCilError(item["message"].removesuffix("; reconnecting"))
+                raise EdgeCilError(item.message.removesuffix("; reconnecting"))
             yield item.picture
         source = open_source(name, source.fps)
 

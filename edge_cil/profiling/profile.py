@@ -23,7 +23,7 @@ from edge_cil_runtime.backends import cpu_name, forms, is_installed, named_expor
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.exports import Export
 from edge_cil_runtime.model.store import Store
-from edge_cil_runtime.stream.redaction import redact
+from edge_cil_runtime.sources.redaction import redact
 from edge_cil_runtime.threads import cores
 
 log = logging.getLogger("edge_cil")
@@ -114,7 +114,7 @@ def _summarise_side_path(measurement: Measurement) -> dict[str, Any]:
 def _stages(run: Run) -> dict[str, dict[str, Any]]:
     times = defaultdict(list)
     for span in run.spans:
-        times[span.stage].append(1000 * (span.seconds - span.nested))
+        times[span.stage].append(1000 * span.seconds)
     return {
         stage: {"samples": len(ms), **{f"p{rank}": _round(np.percentile(ms, rank)) for rank in (50, 95, 99)}}
         for stage, ms in times.items()

@@ -7,9 +7,10 @@ import numpy as np
 
 from edge_cil_runtime.backends.base import Encoder
 from edge_cil_runtime.classify.classifier import Answer, Classifier
-from edge_cil_runtime.classify.engine import Engine, View
 from edge_cil_runtime.classify.heads import unit
+from edge_cil_runtime.inference import InferenceQueue
 from edge_cil_runtime.settings import LoadSettings
+from edge_cil_runtime.snapshot import Sample, Snapshot
 
 MIN_COSINE = 0.95
 MAX_SHIFT = 0.05  # the mean share of probability that may move between classes
@@ -41,15 +42,13 @@ class Agreement:
 def collect(
     backend: Encoder, classifier: Classifier, pictures: np.ndarray, for_adapters: Mapping[str, np.ndarray]
 ) -> Outputs:
-    engine = Engine(backend)
-    answers = [engine.answer(classifier, View(pixels), LoadSettings.top_k) for pixels in pictures]
+    snapshot = Snapshot(classifier, InferenceQueue(backend))
+    answers = [snapshot.answer([Sample(pixels)], LoadSettings.top_k)[0] for pixels in pictures]
     adapted = {
-        digest: np.concatenate(
-            [engine.embed(pixels, classifier.norms, [classifier.adapters[digest]]) for pixels in own]
-        )
+        digest: np.concatenate([snapshot.embed([pixels], classifier.adapters[digest]) for pixels in own])
         for digest, own in for_adapters.items()
     }
-    return Outputs(answers, adapted, 1000 * engine.cost.typical)
+    return Outputs(answers, adapted, 1000 * snapshot.queue.times.typical)
 
 
 def compare(expected: Outputs, found: Outputs) -> Agreement:

@@ -159,11 +159,8 @@ def test_a_model_is_not_loaded_into_an_onnxruntime_that_would_abort(exported, ab
     monkeypatch.setattr("platform.machine", lambda: "aarch64")
     monkeypatch.setattr(offline_cores, "has_offline_cores", lambda: True)
     offline_cores.check_onnxruntime_imports.cache_clear()
-    with (
-        pytest.raises(edge_cil.EdgeCilError, match="cores are offline"),
-        edge_cil.load(exported, backend="onnxruntime") as model,
-    ):
-        model.warm_up()
+    with pytest.raises(edge_cil.EdgeCilError, match="cores are offline"):
+        edge_cil.load(exported, backend="onnxruntime")
 
 
 def test_a_gpu_whose_kernels_fail_is_left_for_the_cpu_with_one_message(monkeypatch):

@@ -4,13 +4,13 @@ import pytest
 
 import edge_cil
 from edge_cil.evaluation import score
-from edge_cil_runtime.classify.prediction import Candidate, Prediction
+from edge_cil_runtime.results import Candidate, Record
 from tests.conftest import cli
 
 
 def answer(best, confidence, familiarity):
     label = best if familiarity >= 0.5 else None
-    return Prediction("", label, confidence, [Candidate(best, confidence)], familiarity, 1, 1.0, 1)
+    return Record("", label, confidence, [Candidate(best, confidence)], familiarity, 1, 1.0, 1)
 
 
 def test_the_measures_on_a_case_worked_by_hand():

@@ -112,7 +112,7 @@ def test_on_a_jetson_it_compares_refit_with_input_and_reads_the_sensors(doubles,
 def test_the_figures_follow_from_the_samples(budget, first_pass, adapters):
     milliseconds = {"preprocess": 2, "first pass": 10, "adapter passes, K=1": 10, "adapter passes, K=2": 15}
     spans = [Span(stage, 0, ms / 1000) for stage, ms in milliseconds.items()]
-    spans += [Span("scoring", 0, 0.011, nested=0.01), *(Span("frame", 0, ms / 1000) for ms in range(101))]
+    spans += [Span("scoring", 0, 0.001), *(Span("frame", 0, ms / 1000) for ms in range(101))]
     readings = [(0, Reading(watts, 50, None, None, None, False, events)) for watts, events in ((6, 3), (10, 4))]
     runs = {FLAT_OUT: Run(spans[:1], [], 1, 1), PACED: Run(spans, readings, frames=60, seconds=3)}
     summary = profiling.summarise(Measurement("some", runs, 1), budget)

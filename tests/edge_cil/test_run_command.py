@@ -2,6 +2,7 @@ import os
 import resource
 import shutil
 import signal
+import socket
 import subprocess
 
 import numpy as np
@@ -9,13 +10,12 @@ import pytest
 from PIL import Image
 
 import edge_cil
-from edge_cil_runtime.classify.prediction import Prediction
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.stream.frames import Frame, Shot
-from edge_cil_runtime.stream.opencv import opencv
-from edge_cil_runtime.stream.video import CODECS, AnnotatedVideo, annotate
+from edge_cil_runtime.results import Result
+from edge_cil_runtime.sinks.video import CODECS, AnnotatedVideo, annotate
+from edge_cil_runtime.sources.opencv import opencv
 from tests.conftest import cli, json_lines
-from tests.rig import FFMPEG, Command, http
+from tests.rig import FFMPEG, PATIENCE, Command, http
 
 PLAIN = "--adapt", "off"  # these tests are of what surrounds the answers
 LIVE = "--loop", "--realtime", *PLAIN
@@ -50,7 +50,8 @@ def test_the_overlay_has_glyphs_for_names_outside_ascii():
         pytest.skip("no Japanese font is installed")
     names = "りんご", "みかん", "Ä", "Ö"  # missing glyphs would all be the same box
     drawn = {
-        annotate(Image.new("RGB", (480, 360)), Prediction("", name, 1, [], 1, 1, 1, 1)).tobytes() for name in names
+        annotate(Image.new("RGB", (480, 360)), Result("", name, 1, [], 1, 1, 1, 1, answer=None)).tobytes()
+        for name in names
     }
     assert len(drawn) == len(names)
 
@@ -63,6 +64,16 @@ def test_records_come_as_it_goes_and_a_signal_leaves_whole_files(tmp_path, expor
         assert run.stop(number) == 0
     answers = [line for line in json_lines(records.read_text()) if "label" in line]
     assert f"{len(answers)} frames" in run.log[-1] and len(frames_of(film)) >= 3
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_run_whose_source_is_still_opening(exported, number):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(PATIENCE)
+        url = f"rtsp://127.0.0.1:{silent.getsockname()[1]}/"
+        with Command("run", exported, "--source", url) as run, silent.accept()[0]:
+            assert run.stop(number) == 0
+    assert not any("cannot open" in line for line in run.log)
 
 
 def test_output_that_nobody_reads_does_not_stall_a_live_run(exported, photos):
@@ -93,8 +104,8 @@ def test_a_video_that_cannot_grow_is_named(tmp_path, suffix):
     def write(frames):
         sink, random = AnnotatedVideo(tmp_path / f"out{suffix}", 29.97), np.random.default_rng(0)
         for index in range(frames):
-            shot = Shot(Frame("", index, 0, random.integers(0, 255, (61, 81, 3), np.uint8)))
-            sink.answer(shot, Prediction("", None, 0, [], 0, 1, 1, 1))
+            picture = random.integers(0, 255, (61, 81, 3), np.uint8)
+            sink.on_result(Result("", None, 0, [], 0, 1, 1, 1, frame=index, answer=None, image=picture))
         sink.close()
 
     for frames in (1, 2, 13, 200):
@@ -125,7 +136,7 @@ def test_a_phones_video_is_turned_upright(tmp_path, exported, video):
     if subprocess.run(command, capture_output=True).returncode:  # before ffmpeg 6
         subprocess.run([FFMPEG, "-v", "error", "-i", plain, "-c", "copy", "-metadata:s:v", "rotate=90", turned])
     with edge_cil.load(exported) as model:
-        assert {shot.frame.picture.shape for shot, _ in model.stream(turned, adapt="off").results()} == {(480, 360, 3)}
+        assert {one.picture().shape for one in model.stream(turned, pictures=True, adapt="off")} == {(480, 360, 3)}
 
 
 @pytest.mark.parametrize(
@@ -139,6 +150,10 @@ def test_a_phones_video_is_turned_upright(tmp_path, exported, video):
         ("--source belt.avi --jsonl kept.jsonl --mqtt hub", 1, "mqtt[s]://"),
         ("--source belt.avi --save-video \udcc4pfel.mp4", 1, "not UTF-8"),
         ("--web 0 --jsonl kept.jsonl", 2, "--jsonl needs"),
+        ("--source belt.avi --source notes.mp4", 2, "--source is given 2 times"),
+        ("--source belt.avi --roi 0,0,1,1 --roi 0,0,0.5,1", 2, "--roi is given 2 times"),
+        ("--camera --camera 1", 2, "--camera is given 2 times"),
+        ("--source belt.avi --jsonl a --jsonl b", 2, "--jsonl is given 2 times"),
         ("", 2, "--camera or --source"),
     ],
 )

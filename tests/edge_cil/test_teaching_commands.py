@@ -12,9 +12,10 @@ from PIL import Image
 import edge_cil
 from edge_cil import teaching
 from edge_cil.demo.belt import HEIGHT, WIDTH, BeltFrame, write_video
+from edge_cil_runtime.events import Event
 from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.settings import LoadSettings
-from edge_cil_runtime.stream.frames import Frame, Source
+from edge_cil_runtime.sources.frames import Frame, Source
 from tests.conftest import cli, json_lines
 from tests.stored import copy_stored, picture, write_pictures
 
@@ -140,7 +141,7 @@ def test_teach_from_a_camera_takes_distinct_frames_of_its_seconds_and_region(sma
 def test_a_camera_that_stops_does_not_hang_teaching(small, monkeypatch, frames):
     def read(stop):
         yield from (Frame("0", index, 0, picture("pink", index)) for index in range(frames))
-        yield {"event": "camera_lost", "message": "camera 0 gives no picture"}
+        yield Event("camera_lost", "camera 0 gives no picture")
         assert stop.wait(60)
 
     monkeypatch.setattr(teaching, "CAMERA_GRACE", 0)

@@ -107,7 +107,7 @@ def test_out_twice_gives_one_complete_copy_and_leaves_the_model(trained, photos,
     assert not (source / "exports").exists() and len(graphs(out)) == 1
     shutil.rmtree(source)
     with edge_cil.load(out) as loaded:
-        assert loaded.warm_up().backend.precision == "fp32" and "key" in loaded.classifier.names
+        assert loaded.snapshot.encoder.precision == "fp32" and "key" in loaded.classifier.names
     assert (out / "regions.json").read_text() == regions
     assert str(photos) not in (out / "model.json").read_text()
 
@@ -148,7 +148,7 @@ def test_what_cannot_be_exported_is_refused(model):
 def test_a_workstation_with_tensorrt_checks_and_keeps_the_real_engine(doubles, model):
     [export] = edge_cil.export(model, target="tensorrt")
     with edge_cil.load(model) as loaded:
-        assert loaded.warm_up().backend.name == "tensorrt" and export.pass_ms > 0 and len(doubles.trt._builds) == 1
+        assert loaded.snapshot.encoder.name == "tensorrt" and export.pass_ms > 0 and len(doubles.trt._builds) == 1
 
 
 def test_a_workstation_with_tensorrt_and_no_gpu_still_writes_the_graph(doubles, model, caplog):

@@ -22,7 +22,8 @@ from edge_cil_runtime.images import expand_folders, find_images, open_image
 from edge_cil_runtime.limits import MAX_IMAGE_BYTES
 from edge_cil_runtime.model.manifest import Preprocessing
 from edge_cil_runtime.probes import probe_pictures
-from edge_cil_runtime.stream.opencv import opencv
+from edge_cil_runtime.sources.opencv import opencv
+from tests.rig import prepared_samples
 from tests.stored import copy_stored
 
 MAGICK = os.environ.get("EDGE_CIL_TEST_MAGICK") or shutil.which("magick")
@@ -125,9 +126,9 @@ def test_a_file_and_a_camera_frame_give_the_same_input(tmp_path, exported, size,
     video.write(frame[..., ::-1].copy())
     video.release()
     with edge_cil.load(exported if size == 224 else copy_stored(tmp_path / "model")) as model:
-        [(shot, _)] = model.stream(tmp_path / "stripes.avi", adapt="off").results()
+        [sample] = prepared_samples(model.stream(tmp_path / "stripes.avi", adapt="off"))
         from_file = load_pixels(encoded(frame, "PNG"), model.classifier.manifest.network.preprocessing)
-    assert from_file.shape == (size, size, 3) and np.abs(shot.pixels - from_file.astype(int)).mean() <= rounding
+    assert from_file.shape == (size, size, 3) and np.abs(sample.pixels - from_file.astype(int)).mean() <= rounding
     pixels = load_pixels(frame, WHOLE)
     assert np.abs(pixels[:, 5:105] - 127.5).max() < 8 and np.abs(pixels[:, 119:219] - [127.5, 0, 0]).max() < 8
 

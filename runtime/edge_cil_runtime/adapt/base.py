@@ -1,51 +1,69 @@
-"""What the frame loop asks of an adaptation, and what all modes share. This base changes nothing."""
+"""What a pipeline asks of an adaptation, and what all modes share. This base class changes nothing."""
 
-from collections.abc import Callable, Iterable, Iterator
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from time import perf_counter
+from typing import TypeVar
 
 from edge_cil_runtime.adapt.worker import Worker
-from edge_cil_runtime.classify.engine import View
-from edge_cil_runtime.stream.frames import Notice, Shot
+from edge_cil_runtime.classify.classifier import Answer
+from edge_cil_runtime.events import Emit, Event
+from edge_cil_runtime.model.store import Store
+from edge_cil_runtime.snapshot import Sample, Snapshot
 
 NO_TORCH = "torch is not installed, so LayerNorm is not adapting"
 
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Context:
+    """What an adaptation knows of the pipeline that it runs in."""
+
+    store: Store
+    live: bool  # whether frames come on a clock, so that slow work must run beside them
+    budget: float | None  # in seconds
+    emit: Emit
+    stop: threading.Event  # once it is set, slow work should give up
+
 
 class Adaptation:
-    """`freeze` and `reset` may be called from any thread; all else runs on the loop's."""
+    """Any thread may call `freeze` and `reset`. Only the pipeline's thread calls the rest."""
 
-    def __init__(self, background: bool = False) -> None:
-        self.notices: list[Notice] = []  # the loop takes these away
-        self._worker = Worker(background)
+    batch_size: int | None = None  # the number of frames that `prepare` needs at once, if it matters
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._worker = context, Worker(context.live)
         self._frozen = self._failed = self._reset_wanted = False
 
     @property
     def drift(self) -> float:
-        """The share of recent frames that look unlike the training images."""
+        """The fraction of recent frames that look unlike the training images."""
         return 0.0
 
     @property
     def state(self) -> str:
         return "failed" if self._failed else "frozen" if self._frozen else self._activity()
 
-    def viewed(self, shots: Iterable[Shot]) -> Iterator[Shot]:
-        """Give each shot that has pixels the view that the network is to see."""
-        for shot in shots:
-            started = perf_counter()
-            self._between_frames()
-            if shot.pixels is not None:
-                shot.view = View(shot.pixels) if self._failed else self._view(shot)
-            shot.seconds += perf_counter() - started
-            yield shot
+    def prepare(self, snapshot: Snapshot, samples: Sequence[Sample]) -> list[Sample]:
+        """Return the samples as the network is to see them. A camera has reserved the engine, so do not use it here."""
+        started, prepared = perf_counter(), samples
+        if self._reset_wanted:
+            self._reset_wanted = self._failed = False
+            self._worker.abandon()
+            self._forget()
+        if not self._frozen:
+            self._guarded(self._worker.collect)
+        if samples and not self._failed:
+            prepared = self._guarded(lambda: self._prepare(snapshot, samples)) or samples
+        share = (perf_counter() - started) / max(1, len(samples))
+        return [replace(one, seconds=original.seconds + share) for one, original in zip(prepared, samples, strict=True)]
 
-    def observe(self, shot: Shot) -> None:
-        """Take note of a shot that has been answered, and unless frozen, learn from it."""
+    def observe(self, snapshot: Snapshot, sample: Sample, answer: Answer) -> None:
+        """Take note of a prepared sample's answer, and unless frozen, learn from it."""
         if not self._failed:
-            self._guarded(lambda: self._learn(shot))
-
-    def rest(self, shot: Shot, seconds: float) -> None:
-        """A live loop can spare this long. Wait, if a step could use the time; a reused frame left it that already."""
-        if not shot.reused:
-            self._worker.rest(seconds)
+            self._guarded(lambda: self._learn(snapshot, sample, answer))
 
     def freeze(self, frozen: bool = True) -> None:
         """Keep what has been learned so far, and learn no more."""
@@ -61,28 +79,21 @@ class Adaptation:
     def _activity(self) -> str:
         return "off"
 
-    def _view(self, shot: Shot) -> View:
-        assert shot.pixels is not None
-        return View(shot.pixels)
+    def _prepare(self, snapshot: Snapshot, samples: Sequence[Sample]) -> Sequence[Sample]:
+        return samples
 
-    def _learn(self, shot: Shot) -> None:
+    def _learn(self, snapshot: Snapshot, sample: Sample, answer: Answer) -> None:
         pass
 
     def _forget(self) -> None:
         pass
 
-    def _between_frames(self) -> None:
-        if self._reset_wanted:
-            self._reset_wanted = self._failed = False
-            self._worker.abandon()
-            self._forget()
-        if not self._frozen:
-            self._guarded(self._worker.collect)
-
-    def _guarded(self, action: Callable[[], object]) -> None:
+    def _guarded(self, action: Callable[[], Value]) -> Value | None:
         try:
-            action()
-        except Exception as error:  # whatever befalls the side-path, the camera must go on
+            return action()
+        except Exception as error:  # whatever happens to adaptation, the camera must go on
             self._failed = True
-            message = f"adaptation stopped, and the stream goes on unadapted: {error}"
-            self.notices.append({"event": "adaptation_failed", "message": message})
+            if not self._context.stop.is_set():
+                message = f"adaptation stopped, and the stream goes on unadapted: {error}"
+                self._context.emit(Event("adaptation_failed", message))
+            return None

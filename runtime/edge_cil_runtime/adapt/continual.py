@@ -1,32 +1,29 @@
 """Continual adaptation: watch for drift, correct the picture, and where the stream is varied, step LayerNorm too."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from time import perf_counter
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from edge_cil_runtime.adapt.base import NO_TORCH, Adaptation
+from edge_cil_runtime.adapt.base import NO_TORCH, Adaptation, Context
 from edge_cil_runtime.adapt.correction import Correction
 from edge_cil_runtime.adapt.memory import Memory, Sample
 from edge_cil_runtime.adapt.schedule import Schedule
 from edge_cil_runtime.adapt.steps import Steps
 from edge_cil_runtime.adapt.trial import PLAUSIBLE, Trial, Verdict
 from edge_cil_runtime.adapt.watch import Watch
-from edge_cil_runtime.classify.engine import View
+from edge_cil_runtime.classify.classifier import Answer
 from edge_cil_runtime.classify.looks import Looks, look_of
-from edge_cil_runtime.stream.frames import Shot
-
-if TYPE_CHECKING:
-    from edge_cil_runtime.loaded import Model
+from edge_cil_runtime.events import Event
+from edge_cil_runtime.inference import Priority
+from edge_cil_runtime.snapshot import Sample as View
+from edge_cil_runtime.snapshot import Snapshot
 
 WATCH_EVERY = 4  # frames, while nothing is wrong
 WINDOW = 8  # frames behind `drift`
 DRIFTING, OVER = 5 / WINDOW, 1 / WINDOW
 SLIPPED = 0.2  # the loss of familiarity at which a correction no longer fits
-LEAST_SPARE = 0.1  # of a pass for each frame, so that even the tightest budget does not starve a trial
 UNCHECKED = 128  # frames at most from a step to the trial that checks it
 WITHIN = 0.3  # of the way from the usual look to the drift's; under half, since a drift that is on tends to go on
 
@@ -45,38 +42,28 @@ class Episode:
 
 @dataclass(frozen=True)
 class _Measured(View):
+    original: np.ndarray | None = None
     look: np.ndarray | None = None
     covered: bool = False  # by the episode, whose treatment it got
     epoch: int = 0
 
 
 class Continual(Adaptation):
-    def __init__(self, model: "Model", live: bool) -> None:
-        super().__init__(background=live)
-        self._model, self._live = model, live
-        self._steps = Steps(model.store, self._worker)
+    def __init__(self, context: Context, snapshot: Snapshot) -> None:
+        super().__init__(context)
+        self._snapshot = snapshot
+        self._steps = Steps(context, self._worker)
         self._epoch = self._number = 0
-        self._spare = 0.0  # seconds saved up for the trial
-        self._classifier = model.classifier
+        self._classifier = snapshot.classifier
         self._forget()
         if not self._steps.available:
-            self.notices.append({"event": "not_adapting", "message": f"{NO_TORCH}; only the picture is corrected"})
-        elif live and model.budget and self._steps.possible(self._classifier):
+            context.emit(Event("not_adapting", f"{NO_TORCH}; only the picture is corrected"))
+        elif context.live and context.budget and self._steps.possible(self._classifier):
             self._guarded(lambda: self._steps.side_path(self._classifier))  # importing torch later would hold up frames
 
     @property
     def drift(self) -> float:
         return sum(self._flags) / WINDOW
-
-    def rest(self, shot: Shot, seconds: float) -> None:
-        """Spare time goes to the trial's passes, saved up where one frame leaves too little, and then to the step."""
-        if not self._trial or self._frozen:
-            return super().rest(shot, seconds)
-        started, cost = perf_counter(), self._model.warm_up().cost.typical
-        self._spare += max(LEAST_SPARE * cost, seconds)
-        while self._trial and not self._failed and self._spare - (perf_counter() - started) > cost:
-            self._guarded(self._advance_trial)
-        self._spare = min(cost, self._spare - (perf_counter() - started))
 
     def _activity(self) -> str:
         if self._episode and (self._worker.busy or self._steps.norms is not None):
@@ -93,11 +80,14 @@ class Continual(Adaptation):
         self._tried: tuple[np.ndarray, float] | None = None  # the last trial's look, and the familiarity it reached
         self._steps.drop()
 
-    def _view(self, shot: Shot) -> View:
-        if self._model.classifier is not self._classifier:
+    def _prepare(self, snapshot: Snapshot, samples: Sequence[View]) -> list[View]:
+        if snapshot is not self._snapshot:
+            self._snapshot = snapshot
             self._take_up_revision()
-        pixels, episode, norms = shot.pixels, self._episode, self._steps.norms
-        assert pixels is not None
+        return [self._view(sample.pixels) for sample in samples]
+
+    def _view(self, pixels: np.ndarray) -> View:
+        episode, norms = self._episode, self._steps.norms
         self._number += 1
         suspicious = self.drift > 0 and (self._tried is None or self._strays)
         acting = episode and (episode.correction or self._steps.within_reach(self._memory))
@@ -106,14 +96,22 @@ class Continual(Adaptation):
         look = look_of(pixels)
         # Each frame is judged by itself, so the first one after the drift already gets the stored values.
         if episode is None or not episode.covers(look, self._classifier.looks):
-            return _Measured(pixels, look=look, epoch=self._epoch)
+            return _Measured(pixels, original=pixels, look=look, epoch=self._epoch)
         corrected = episode.correction(pixels) if episode.correction else pixels
-        return _Measured(corrected, norms, look=look, covered=True, epoch=self._epoch)
+        return _Measured(
+            corrected,
+            norms,
+            corrected=bool(episode.correction),
+            original=pixels,
+            look=look,
+            covered=True,
+            epoch=self._epoch,
+        )
 
-    def _learn(self, shot: Shot) -> None:
-        view, answer = shot.view, shot.answer
-        assert answer is not None and shot.pixels is not None
-        if not isinstance(view, _Measured) or view.look is None or view.epoch != self._epoch:
+    def _learn(self, snapshot: Snapshot, view: View, answer: Answer) -> None:
+        if self._trial and not self._frozen:
+            self._advance_trial()
+        if not isinstance(view, _Measured) or view.look is None or view.original is None or view.epoch != self._epoch:
             return
         if answer.revision != self._classifier.manifest.revision:
             return
@@ -127,7 +125,7 @@ class Continual(Adaptation):
             return
         if drifted:
             plain = None if view.covered else (answer.familiarity, label)
-            self._remember(Sample(shot.pixels, view.look, label, answer.familiarity, self._number, plain))
+            self._remember(Sample(view.original, view.look, label, answer.familiarity, self._number, plain))
         self._act()
 
     def _act(self) -> None:
@@ -139,7 +137,7 @@ class Continual(Adaptation):
         enough = self.drift >= DRIFTING and len(self._memory.samples) >= DRIFTING * WINDOW
         if enough and not self._trial and self._number >= self._schedule.due:
             self._trial = self._try()
-        while self._trial and not self._live:
+        while self._trial and not self._context.live:
             self._advance_trial()
         if self._episode and self._steps.take(self._memory, self._episode.correction, self._classifier, self._number):
             self._schedule.no_later_than(self._number + UNCHECKED)
@@ -163,7 +161,7 @@ class Continual(Adaptation):
 
     def _take_up_revision(self) -> None:
         """Class numbers have changed. What is learned stays, unless it belongs to another network or to no class."""
-        before, self._classifier = self._classifier.manifest, self._model.classifier
+        before, self._classifier = self._classifier.manifest, self._snapshot.classifier
         if before.embedding_key != self._classifier.manifest.embedding_key or not self._classifier.names:
             self._forget()
         self._memory, self._watch, self._strays, self._trial = Memory(), Watch(), [], None
@@ -174,7 +172,7 @@ class Continual(Adaptation):
             self._trial = None
 
     def _try(self) -> Iterator[None]:
-        trial = Trial(self._memory, self._classifier, self._model.loaded_engine())
+        trial = Trial(self._memory, self._snapshot, Priority.ADAPTATION if self._context.live else Priority.CAMERA)
 
         def adopt(verdict: Verdict) -> None:
             self._episode = Episode(trial.look, (trial.general_look, trial.look_of(verdict)), verdict.correction)
@@ -183,7 +181,7 @@ class Continual(Adaptation):
         if self._steps.norms is not None and not (yield from trial.norms_hold(self._steps.norms, best)):
             self._steps.drop(for_good=True)
             message = "the adapted LayerNorm values failed their check; back to the stored ones"
-            self.notices.append({"event": "adaptation_rolled_back", "message": message})
+            self._context.emit(Event("adaptation_rolled_back", message))
         # With no correction to gain from, a drift is still one that LayerNorm may answer.
         can_step = self._steps.possible(self._classifier)
         if best.correction or (can_step and trial.unusual and best.familiarity.mean() >= PLAUSIBLE):

@@ -1,36 +1,30 @@
 """PLASTIC on a stream: exact in line, or delayed where frames must not wait."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from time import perf_counter
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from edge_cil_runtime.adapt.base import Adaptation
+from edge_cil_runtime.adapt.base import Adaptation, Context
 from edge_cil_runtime.adapt.sidepath import SidePath
 from edge_cil_runtime.adapt.student import Student
-from edge_cil_runtime.classify.engine import View
+from edge_cil_runtime.classify.classifier import Answer, Classifier
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.settings import PlasticSettings
-from edge_cil_runtime.stream.frames import Shot
-from edge_cil_runtime.threads import batched
-
-if TYPE_CHECKING:
-    from edge_cil_runtime.loaded import Model
+from edge_cil_runtime.snapshot import Sample, Snapshot
 
 
 class _Plastic(Adaptation):
-    def __init__(self, model: "Model", settings: PlasticSettings, background: bool) -> None:
-        super().__init__(background)
-        self._model, self._settings = model, settings
+    def __init__(self, context: Context, snapshot: Snapshot, settings: PlasticSettings) -> None:
+        super().__init__(context)
+        self._settings = settings
         self._recent: deque[np.ndarray] = deque(maxlen=settings.batch)
-        self._revision = model.classifier.manifest.revision
-        self._load()
+        self._load(snapshot.classifier)
 
-    def _load(self) -> None:
-        self._side = SidePath(self._model.store, self._model.classifier, self._worker.closed)
+    def _load(self, classifier: Classifier) -> None:
+        self._side = SidePath(self._context.store, classifier, self._context.stop)
         self._student = Student(self._side, self._settings)
         self._forget()
 
@@ -43,8 +37,7 @@ class _Plastic(Adaptation):
         self._norms: np.ndarray | None = None
         self._afresh = True  # left to the next step, because one may be under way
 
-    def _step(self, pictures: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
-        classifier = self._model.classifier
+    def _step(self, pictures: np.ndarray, classifier: Classifier) -> tuple[np.ndarray | None, np.ndarray | None]:
         if len(classifier.names) < 2:
             return None, None
         if self._afresh:
@@ -52,62 +45,49 @@ class _Plastic(Adaptation):
             self._student.start_afresh()
         return self._student.adapt(pictures, classifier)
 
-    def _view(self, shot: Shot) -> View:
-        assert shot.pixels is not None
-        manifest = self._model.classifier.manifest
-        if manifest.revision != self._revision:
-            self._revision = manifest.revision
-            if manifest.embedding_key != self._side.embedding_key:
-                self._guarded(self._load)
-        return View(shot.pixels, None if self._failed else self._norms)
+    def _prepare(self, snapshot: Snapshot, samples: Sequence[Sample]) -> Sequence[Sample]:
+        if snapshot.manifest.embedding_key != self._side.embedding_key:
+            self._load(snapshot.classifier)
+        return [replace(sample, norms=self._norms) for sample in samples]
 
 
 class InlinePlastic(_Plastic):
     """Each batch is answered by its own student."""
 
-    def __init__(self, model: "Model", settings: PlasticSettings) -> None:
-        super().__init__(model, settings, background=False)
+    def __init__(self, context: Context, snapshot: Snapshot, settings: PlasticSettings) -> None:
+        super().__init__(context, snapshot, settings)
+        self.batch_size = settings.batch
 
-    def viewed(self, shots: Iterable[Shot]) -> Iterator[Shot]:
-        for batch in batched(shots, self._settings.batch):
-            batch = list(super().viewed(batch))
-            fresh = [shot for shot in batch if shot.pixels is not None]
-            if fresh and not self._frozen and not self._failed:
-                self._guarded(partial(self._adapt, fresh))
-            yield from batch
-
-    def _adapt(self, shots: list[Shot]) -> None:
-        started, settings = perf_counter(), self._settings
-        pictures = np.stack([shot.pixels for shot in shots if shot.pixels is not None])
-        for shot, pixels in zip(shots, pictures, strict=True):
-            shot.view = View(pixels)  # what is left if the step fails
-        self._norms, embeddings = self._step(pictures)
+    def _prepare(self, snapshot: Snapshot, samples: Sequence[Sample]) -> Sequence[Sample]:
+        samples, settings = super()._prepare(snapshot, samples), self._settings
+        if self._frozen:
+            return samples
+        self._norms, embeddings = self._step(np.stack([sample.pixels for sample in samples]), snapshot.classifier)
         # The student's forward and backward passes and the teacher's, for each view.
         each_step = settings.views * (2 + bool(settings.kl_weight)) * (1 + settings.sar)
         passes = settings.steps * each_step or settings.views - 1
-        share = (perf_counter() - started) / len(shots)
-        for index, shot in enumerate(shots):
-            shot.view = View(pictures[index], self._norms, None if embeddings is None else embeddings[index], passes)
-            shot.seconds += share
+        return [
+            Sample(sample.pixels, self._norms, None if embeddings is None else embeddings[index], passes)
+            for index, sample in enumerate(samples)
+        ]
 
 
 class DelayedPlastic(_Plastic):
     """The student of the latest finished batch answers the frames that follow."""
 
-    def __init__(self, model: "Model", settings: PlasticSettings, background: bool) -> None:
+    def __init__(self, context: Context, snapshot: Snapshot, settings: PlasticSettings) -> None:
         if settings.parameters != "norms" or not settings.steps:
             raise EdgeCilError("with a camera or a budget, PLASTIC needs at least one step, on LayerNorm alone")
-        super().__init__(model, settings, background)
+        super().__init__(context, snapshot, settings)
 
-    def _learn(self, shot: Shot) -> None:
-        assert shot.pixels is not None
+    def _learn(self, snapshot: Snapshot, sample: Sample, answer: Answer) -> None:
         if self._frozen:
             return
-        self._recent.append(shot.pixels)
+        self._recent.append(sample.pixels)
         if len(self._recent) == self._settings.batch and not self._worker.busy:
             pictures = np.stack(self._recent)
             self._recent.clear()
-            self._worker.start(partial(self._step, pictures), self._take_up)
+            self._worker.start(partial(self._step, pictures, snapshot.classifier), self._take_up)
 
     def _take_up(self, published: tuple[np.ndarray | None, np.ndarray | None]) -> None:
         self._norms, _ = published

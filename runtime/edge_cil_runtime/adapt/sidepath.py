@@ -5,7 +5,6 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from threading import Event
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -17,9 +16,6 @@ from edge_cil_runtime.classify.heads import Head
 from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.network import load_vit
 from edge_cil_runtime.probes import probe_pictures
-
-if TYPE_CHECKING:
-    from edge_cil_runtime.loaded import Model
 
 ACTIVATION_BYTES = 75e6  # what one micro-batch may hold for its backward pass; a GPU allows a twentieth of its memory
 CONTINUAL_LR = 0.005
@@ -100,11 +96,11 @@ class Learner:
             return publish(self._norms)
 
 
-def time_step(model: "Model", batch: int = 16) -> float:
+def time_step(store: Store, classifier: Classifier, batch: int = 16) -> float:
     """Seconds for one continual step, after one to warm up."""
-    learner = SidePath(model.store, model.classifier).learner()
-    probes = probe_pictures(model.classifier.manifest.network.preprocessing.size)
-    learner.step(probes[:1], model.classifier)
+    learner = SidePath(store, classifier).learner()
+    probes = probe_pictures(classifier.manifest.network.preprocessing.size)
+    learner.step(probes[:1], classifier)
     started = perf_counter()
-    learner.step(np.resize(probes, (batch, *probes.shape[1:])), model.classifier)
+    learner.step(np.resize(probes, (batch, *probes.shape[1:])), classifier)
     return perf_counter() - started

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from edge_cil_runtime.adapt.base import Context
 from edge_cil_runtime.adapt.correction import Correction
 from edge_cil_runtime.adapt.memory import Memory, Sample
 from edge_cil_runtime.adapt.trial import PLAUSIBLE
 from edge_cil_runtime.adapt.worker import Worker
 from edge_cil_runtime.backends import is_installed
 from edge_cil_runtime.classify.classifier import Classifier
-from edge_cil_runtime.model.store import Store
 
 if TYPE_CHECKING:
     from edge_cil_runtime.adapt.sidepath import Learner, SidePath
@@ -25,9 +25,9 @@ MAX_STEPS = 60  # for one drift; gains level off, and long runs only add risk
 
 
 class Steps:
-    def __init__(self, store: Store, worker: Worker) -> None:
+    def __init__(self, context: Context, worker: Worker) -> None:
         self.available = is_installed("torch")
-        self._store, self._worker = store, worker
+        self._context, self._worker = context, worker
         self._side: SidePath | None = None
         self.drop()
 
@@ -66,7 +66,7 @@ class Steps:
     def side_path(self, classifier: Classifier) -> "SidePath":
         if self._side is None or self._side.embedding_key != classifier.manifest.embedding_key:
             sidepath = importlib.import_module("edge_cil_runtime.adapt.sidepath")
-            self._side = sidepath.SidePath(self._store, classifier, self._worker.closed)
+            self._side = sidepath.SidePath(self._context.store, classifier, self._context.stop)
         return self._side
 
     def _step(

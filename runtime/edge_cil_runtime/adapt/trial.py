@@ -11,10 +11,9 @@ import numpy as np
 from edge_cil_runtime.adapt.correction import Correction, is_marked
 from edge_cil_runtime.adapt.memory import Memory, Sample
 from edge_cil_runtime.adapt.watch import share_a_shift
-from edge_cil_runtime.classify.classifier import Classifier
-from edge_cil_runtime.classify.engine import Engine
 from edge_cil_runtime.classify.unknowns import THRESHOLD
-from edge_cil_runtime.threads import ordered_map
+from edge_cil_runtime.inference import Priority
+from edge_cil_runtime.snapshot import Snapshot
 
 JUDGES = 10
 FIRST_JUDGES = 4  # a filter that gains nothing on these is not tried on the others
@@ -44,8 +43,9 @@ class Verdict:
 class Trial:
     """Its steps are generators that pause after each pass, so that a live loop can fit them between frames."""
 
-    def __init__(self, memory: Memory, classifier: Classifier, engine: Engine) -> None:
-        self._classifier, self._engine = classifier, engine
+    def __init__(self, memory: Memory, snapshot: Snapshot, priority: Priority) -> None:
+        classifier = self._classifier = snapshot.classifier
+        self._snapshot, self._priority = snapshot, priority
         spread = memory.spread(JUDGES)
         self._judges = [*spread[::3], *spread[1::3], *spread[2::3]]  # so that the first few are spread out too
         self.look = memory.look()
@@ -126,14 +126,8 @@ class Trial:
     def _judgements(
         self, judges: list[Sample], correction: Correction | None = None, norms: np.ndarray | None = None
     ) -> Iterator[tuple[float, int]]:
-        """Each one's familiarity and class. A file's engine has several lanes, which would otherwise stand idle."""
-        classifier, lanes = self._classifier, 1
-
-        def judge(sample: Sample) -> tuple[float, int]:
-            pixels = correction(sample.pixels) if correction else sample.pixels
-            [embedding] = self._engine.embed(
-                pixels, classifier.norms if norms is None else norms, [classifier.first_adapter]
-            )
-            return classifier.unknowns.familiarity(embedding), int(classifier.head.cosines(embedding).argmax())
-
-        return ordered_map(judge, judges, lanes, lanes - 1) if lanes > 1 else map(judge, judges)
+        """Each one's familiarity and class."""
+        classifier = self._classifier
+        pictures = [correction(sample.pixels) if correction else sample.pixels for sample in judges]
+        for embedding in self._snapshot.embed(pictures, norms=norms, priority=self._priority) if judges else ():
+            yield classifier.unknowns.familiarity(embedding), int(classifier.head.cosines(embedding).argmax())

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 NICENESS = 15
@@ -15,7 +15,6 @@ class Worker:
 
     def __init__(self, background: bool) -> None:
         self._pool = ThreadPoolExecutor(1, "side-path", _step_aside) if background else None
-        self.closed = threading.Event()  # tells a long job to give up, so that the process can end
         self._job: tuple[Future[Any], Callable[[Any], None] | None] | None = None
 
     @property
@@ -39,12 +38,7 @@ class Worker:
         """Let the running job end, and drop its result."""
         self._job = self._job and (self._job[0], None)
 
-    def rest(self, seconds: float) -> None:
-        if self._job and seconds > 0:
-            wait([self._job[0]], seconds)
-
     def close(self) -> None:
-        self.closed.set()
         if self._pool:
             self._pool.shutdown(wait=False, cancel_futures=True)
 

@@ -1,31 +1,42 @@
-"""One revision's scoring: the first pass, and then the adapter passes that its method and the budget allow."""
+"""One revision's heads: which task adapters a picture needs, and what its embeddings then mean."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
 
 import numpy as np
 
 from edge_cil_runtime.classify.heads import Head, softmax
 from edge_cil_runtime.classify.looks import Looks
-from edge_cil_runtime.classify.unknowns import Unknowns, load_unknowns
+from edge_cil_runtime.classify.unknowns import THRESHOLD, Unknowns, load_unknowns
 from edge_cil_runtime.model.manifest import Manifest
 from edge_cil_runtime.model.store import Arrays
 
-SURE = 0.9  # where the first pass gives one class this share of its task, that task's adapter is not asked
-ADAPTER_SHARE = 0.5  # of the logits within a task; the first pass has the rest
-
-# Embeds the frame through as many of these adapters as the budget affords, from the first: [0 or more, width].
-AdapterPasses = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
+SURE = 0.9  # a task's adapter is skipped when the first pass gives one class this fraction of the task's probability
+ADAPTER_SHARE = 0.5  # the adapter's weight in the logits within its task; the first pass has the rest
+DOUBTFUL = 0.6  # an answer with less confidence than this is worth a person's review
 
 
 @dataclass(frozen=True)
-class Specialist:
-    """A task's adapter, and the head over its classes in that adapter's space."""
+class TaskHead:
+    """The head over one task's classes, in the embedding space of that task's adapter."""
 
-    adapter: np.ndarray
+    adapter: str  # the key in `Classifier.adapters`
     head: Head
     members: np.ndarray  # class indices
-    helps: bool
+    helps: bool  # whether it beat the first pass in cross-validation
+
+
+@dataclass(frozen=True)
+class Features:
+    """What the network has computed for one picture so far."""
+
+    embedding: np.ndarray  # from the first pass
+    logits: np.ndarray  # [classes], from that embedding
+    adapted: Mapping[str, np.ndarray] = field(default_factory=dict)  # embeddings by adapter
+
+    def with_adapted(self, adapter: str, embedding: np.ndarray) -> "Features":
+        return Features(self.embedding, self.logits, {**self.adapted, adapter: embedding})
 
 
 @dataclass(frozen=True)
@@ -34,8 +45,17 @@ class Answer:
     revision: int
     probabilities: np.ndarray  # [classes]
     familiarity: float
-    embedding: np.ndarray  # of the first pass
+    embedding: np.ndarray  # from the first pass
     passes: int
+    seconds: Mapping[str, float] = field(default_factory=dict)  # the time spent on it, by stage
+
+    @property
+    def label(self) -> str | None:
+        return self.names[int(self.probabilities.argmax())] if self.familiarity >= THRESHOLD else None
+
+    @property
+    def is_doubtful(self) -> bool:
+        return self.label is None or self.probabilities.max() < DOUBTFUL
 
 
 def pack_head(head: Head, **parts: Unknowns | Looks) -> Arrays:
@@ -48,10 +68,10 @@ def _unpack(arrays: Arrays, part: str = "") -> Arrays:
 
 
 class Classifier:
-    """Immutable, so that a frame is answered by one revision from start to end."""
+    """It never changes, and never calls the network."""
 
     def __init__(self, manifest: Manifest, load: Callable[[str], Arrays], before: "Classifier | None" = None) -> None:
-        """What it shares with the revision `before` is not read again, nor uploaded to the engine again."""
+        """Arrays that it shares with the revision `before` are not read again, nor uploaded to the engine again."""
         self._blobs: dict[str, Arrays] = {}
 
         def read(digest: str) -> Arrays:
@@ -62,16 +82,11 @@ class Classifier:
         self.names = [entry.name for entry in manifest.classes]
         self.norms = read(manifest.network.backbone.norms)["norms"]
         numbers = {task.adapter: number for number, task in enumerate(manifest.tasks)}
-        self._task_of = np.array([numbers[entry.adapter] if entry.adapter else -1 for entry in manifest.classes])
+        self._task_of = np.array([numbers[entry.adapter] if entry.adapter else -1 for entry in manifest.classes], int)
         self.adapters = {digest: read(digest)["adapter"] for digest in {*numbers, manifest.first_adapter} if digest}
         self.first_adapter = self.adapters.get(manifest.first_adapter or "")
-        self.specialists = [
-            Specialist(
-                self.adapters[task.adapter],
-                Head(**read(task.head)),
-                np.flatnonzero(self._task_of == number),
-                task.helps,
-            )
+        self.tasks = [
+            TaskHead(task.adapter, Head(**read(task.head)), np.flatnonzero(self._task_of == number), task.helps)
             for number, task in enumerate(manifest.tasks)
         ]
         if manifest.head:
@@ -80,64 +95,60 @@ class Classifier:
             self.unknowns = load_unknowns(_unpack(arrays, "unknowns"), manifest, load)
             self.looks = Looks(**_unpack(arrays, "looks"))
 
-    def answer(self, embedding: np.ndarray, top_k: int, adapter_passes: AdapterPasses) -> Answer:
-        if not self.names:
-            return Answer(self.names, self.manifest.revision, np.empty(0), 0.0, embedding, 1)
-        passes = 1
+    def first_pass(self, embedding: np.ndarray) -> Features:
+        return Features(embedding, self.head.logits(embedding) if self.names else np.empty(0))
 
-        def embed(specialists: Sequence[Specialist]) -> Sequence[np.ndarray]:
-            nonlocal passes
-            costly = [one.adapter for one in specialists if one.adapter is not self.first_adapter]
-            results = list(adapter_passes(costly)) if costly else []
-            passes += len(results)
-            embeddings = []
-            for specialist in specialists:
-                if specialist.adapter is not self.first_adapter and not results:
-                    break
-                embeddings.append(embedding if specialist.adapter is self.first_adapter else results.pop(0))
-            return embeddings
+    def adapters_needed(self, features: Features, top_k: int) -> list[str]:
+        """Return the adapters to run next, most useful first. Ask again with their results, until none is left."""
+        return self._score(features, top_k)[1] if self.tasks else []
 
-        logits = self.head.logits(embedding)
-        if self.specialists:
-            rule = self._dpta if self.manifest.method == "dpta" else self._cascade
-            probabilities = rule(logits, np.argsort(-logits, kind="stable")[:top_k], embed)
-        else:
-            probabilities = softmax(logits)
-        familiarity = self.unknowns.familiarity(embedding)
-        return Answer(self.names, self.manifest.revision, probabilities, familiarity, embedding, passes)
+    def answer(self, features: Features, top_k: int) -> Answer:
+        """Answer from the embeddings that are there, even if more adapters were needed."""
+        probabilities, familiarity = features.logits, 0.0
+        if self.names:
+            probabilities = self._score(features, top_k)[0] if self.tasks else softmax(features.logits)
+            familiarity = self.unknowns.familiarity(features.embedding)
+        passes = 1 + len(features.adapted)
+        return Answer(self.names, self.manifest.revision, probabilities, familiarity, features.embedding, passes)
 
-    def _specialists_of(self, candidates: np.ndarray) -> list[Specialist]:
-        return [self.specialists[task] for task in dict.fromkeys(self._task_of[candidates].tolist()) if task >= 0]
-
-    def _cascade(
-        self, logits: np.ndarray, candidates: np.ndarray, embed: Callable[[Sequence[Specialist]], Sequence[np.ndarray]]
-    ) -> np.ndarray:
-        """P(class) = P(its task | first pass) x P(class | its task). An adapter only re-ranks its own classes."""
-        probabilities = softmax(logits)
-        specialists = sorted(self._specialists_of(candidates), key=lambda one: -probabilities[one.members].sum())
-        for specialist in specialists:
-            members = specialist.members
-            mass = probabilities[members].sum()
-            if mass < probabilities.max():
-                break
-            if not specialist.helps or probabilities[members].max() >= SURE * mass:
-                continue
-            for adapted in embed([specialist]):
-                blend = ADAPTER_SHARE * specialist.head.logits(adapted) + (1 - ADAPTER_SHARE) * logits[members]
-                probabilities[members] = mass * softmax(blend)
-        return probabilities
+    def _score(self, features: Features, top_k: int) -> tuple[np.ndarray, list[str]]:
+        """Return the class probabilities, and the adapters whose embeddings are missing from them."""
+        candidates = np.argsort(-features.logits, kind="stable")[:top_k]
+        tasks = [self.tasks[number] for number in dict.fromkeys(self._task_of[candidates].tolist()) if number >= 0]
+        adapted = {self.manifest.first_adapter or "": features.embedding, **features.adapted}
+        if self.manifest.method == "dpta":
+            return self._dpta(features.logits, candidates, tasks, adapted)
+        return _cascade(features.logits, tasks, adapted)
 
     def _dpta(
-        self, logits: np.ndarray, candidates: np.ndarray, embed: Callable[[Sequence[Specialist]], Sequence[np.ndarray]]
-    ) -> np.ndarray:
-        """Each candidate's cosine under its own task's adapter, compared across adapters, as published."""
-        specialists = self._specialists_of(candidates)
-        adapted = embed(specialists)
-        if not len(adapted):
-            return softmax(logits)
+        self, logits: np.ndarray, candidates: np.ndarray, tasks: list[TaskHead], adapted: Mapping[str, np.ndarray]
+    ) -> tuple[np.ndarray, list[str]]:
+        """The published rule: each candidate's score is its cosine under its own task's adapter."""
+        missing = [task.adapter for task in tasks if task.adapter not in adapted]
+        scored = list(takewhile(lambda task: task.adapter in adapted, tasks))
+        if not scored:
+            return softmax(logits), missing
         cosines = np.where(self._task_of < 0, logits / self.head.scale, -1.0)
-        for specialist, embedding in zip(specialists, adapted, strict=False):
-            cosines[specialist.members] = specialist.head.cosines(embedding)
+        for task in scored:
+            cosines[task.members] = task.head.cosines(adapted[task.adapter])
         scores = np.full(len(logits), -np.inf)
         scores[candidates] = self.head.scale * cosines[candidates]
-        return softmax(scores)
+        return softmax(scores), missing
+
+
+def _cascade(
+    logits: np.ndarray, tasks: list[TaskHead], adapted: Mapping[str, np.ndarray]
+) -> tuple[np.ndarray, list[str]]:
+    """P(class) = P(its task | first pass) x P(class | its task), so an adapter re-ranks only its own classes."""
+    probabilities = softmax(logits)
+    for task in sorted(tasks, key=lambda task: -probabilities[task.members].sum()):
+        mass = probabilities[task.members].sum()
+        if mass < probabilities.max():  # no class of this task, or of a later one, can win
+            break
+        if not task.helps or probabilities[task.members].max() >= SURE * mass:
+            continue
+        if task.adapter not in adapted:
+            return probabilities, [task.adapter]
+        blend = ADAPTER_SHARE * task.head.logits(adapted[task.adapter]) + (1 - ADAPTER_SHARE) * logits[task.members]
+        probabilities[task.members] = mass * softmax(blend)
+    return probabilities, []

@@ -1,17 +1,32 @@
-"""From a picture to the network's input. Training, evaluation and the device all call this."""
+"""From a picture to the network's input. Training, evaluation and the device all use these functions."""
 
 import numpy as np
 from PIL import Image
 
 from edge_cil_runtime.images import ImageLike, open_image
 from edge_cil_runtime.model.manifest import Preprocessing
+from edge_cil_runtime.sources.frames import Region
 
-# Large pictures are first averaged down by a whole factor, which is cheap, to no less than this times the input's size.
+# A large picture is first averaged down by a whole factor, which is cheap, to at least this times the input's size.
 HEADROOM = 1.5
 
 
 def enough_side(preprocessing: Preprocessing) -> int:
+    """Return the shortest side to which a picture may be shrunk before it is scaled."""
     return round(HEADROOM * preprocessing.size)
+
+
+def picture_size(picture: ImageLike) -> tuple[int, int]:
+    return (picture.shape[1], picture.shape[0]) if isinstance(picture, np.ndarray) else open_image(picture).size
+
+
+def crop(picture: ImageLike, region: Region | None) -> ImageLike:
+    """Cut out a region. With no region, a file stays undecoded."""
+    if region is None:
+        return picture
+    pixels = picture if isinstance(picture, np.ndarray) else np.asarray(open_image(picture))
+    left, top, right, bottom = region.box(picture_size(pixels))
+    return pixels[top:bottom, left:right]
 
 
 def decode(source: ImageLike, preprocessing: Preprocessing, name: str | None = None) -> Image.Image:
@@ -19,7 +34,7 @@ def decode(source: ImageLike, preprocessing: Preprocessing, name: str | None = N
 
 
 def to_pixels(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
-    """[size, size, 3] uint8. The network itself subtracts the mean and divides by the deviation."""
+    """Return [size, size, 3] uint8. The network itself subtracts the mean and divides by the deviation."""
     box = None
     if preprocessing.crop:
         side = preprocessing.crop * min(image.size)
@@ -30,7 +45,7 @@ def to_pixels(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
 
 
 def compact(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
-    """The smallest picture that still gives this image's input: that input, with any margin that a crop takes off."""
+    """Return the smallest picture that gives the same input: the input itself, plus any margin that is cropped off."""
     if preprocessing.crop:
         preprocessing = preprocessing.model_copy(
             update={"size": round(preprocessing.size / preprocessing.crop), "crop": 1}

@@ -17,17 +17,17 @@ from PIL import Image
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, Field
 
-from edge_cil_runtime.classify.prediction import Prediction
 from edge_cil_runtime.classify.preprocess import compact, decode
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.manifest import Manifest
-from edge_cil_runtime.serve.device import Device
+from edge_cil_runtime.results import Record, Result
 from edge_cil_runtime.serve.guard import PAGE
 from edge_cil_runtime.serve.metrics import Metrics
 from edge_cil_runtime.serve.monitor import STALLED_AFTER, Monitor
 from edge_cil_runtime.serve.pictures import Preview, encode
-from edge_cil_runtime.stream.frames import Region, Shot
-from edge_cil_runtime.stream.uncertain import seen_picture
+from edge_cil_runtime.serve.service import Service
+from edge_cil_runtime.sinks.uncertain import seen_picture
+from edge_cil_runtime.sources.frames import Region
 from edge_cil_runtime.teach.burst import best_frames
 from edge_cil_runtime.teach.report import TeachReport
 
@@ -39,7 +39,7 @@ FrameIds = Annotated[list[int], Body(embed=True)]
 
 
 class Strict(BaseModel, extra="forbid"):
-    """For a body with optional fields, where passing over a misspelt one would do something else."""
+    """For a body with optional fields, where ignoring a misspelt field would change what the request does."""
 
 
 class Teach(Strict):
@@ -69,7 +69,7 @@ class Json(JSONResponse):
         return json.dumps(content).encode()
 
 
-def create_app(device: Device, closing: Callable[[], bool]) -> FastAPI:
+def create_app(service: Service, closing: Callable[[], bool]) -> FastAPI:
     # FastAPI's own documentation pages load their scripts from another site.
     app = FastAPI(
         title="edge-cil",
@@ -79,12 +79,12 @@ def create_app(device: Device, closing: Callable[[], bool]) -> FastAPI:
         redoc_url=None,
     )
     for add_routes in (_answering, _classes, _review, _camera, _health, _page):
-        add_routes(app.router, device)
+        add_routes(app.router, service)
 
     @app.get("/api/events", response_class=StreamingResponse)
     async def events() -> Response:
         """Server-sent events: an `answer` for each frame, each `notice`, and the `status` twice a second."""
-        return StreamingResponse(_events(device, closing), media_type="text/event-stream")
+        return StreamingResponse(_events(service, closing), media_type="text/event-stream")
 
     @app.exception_handler(EdgeCilError)
     async def refuse(_: Request, error: EdgeCilError) -> Response:
@@ -97,30 +97,30 @@ def create_app(device: Device, closing: Callable[[], bool]) -> FastAPI:
     return app
 
 
-def _answering(api: APIRouter, device: Device) -> None:
-    @api.post("/api/predict", response_model=Prediction)
+def _answering(api: APIRouter, service: Service) -> None:
+    @api.post("/api/predict", response_model=Record)
     async def predict(image: UploadFile) -> Response:
         """Classify an image: the record of `predict --json`."""
-        prediction = await device.in_turn(lambda: device.model.predict(image.file.read(), image.filename))
-        device.uploads += 1
-        return Json(prediction.to_dict())
+        result = await service.run(lambda: service.model.predict(image.file.read(), image.filename))
+        service.uploads += 1
+        return Json(result.to_dict())
 
-    @api.post("/api/trigger", response_model=Prediction)
+    @api.post("/api/trigger", response_model=Record)
     async def trigger() -> Response:
         """Classify the first frame captured after this request, with no reuse and no smoothing."""
-        _shot(device)
+        _latest(service)
         try:
-            prediction = await asyncio.wait_for(asyncio.wrap_future(_monitor(device).trigger()), STALLED_AFTER)
+            result = await asyncio.wait_for(asyncio.wrap_future(_monitor(service).trigger()), STALLED_AFTER)
         except asyncio.TimeoutError:
             raise HTTPException(503, "the camera gives no picture") from None
-        return Json(prediction.to_dict())
+        return Json(result.to_dict())
 
 
-def _classes(api: APIRouter, device: Device) -> None:
-    model = device.model
+def _classes(api: APIRouter, service: Service) -> None:
+    model = service.model
 
     async def changed(work: Callable[[], Manifest]) -> Response:
-        manifest = await device.change(work)
+        manifest = await service.change(work)
         return Json({"revision": manifest.revision, "change": manifest.change})
 
     @api.get("/api/classes")
@@ -141,7 +141,7 @@ def _classes(api: APIRouter, device: Device) -> None:
             ]
             return model.teach(body.name, best_frames(photos) if body.burst else photos, body.dry_run)
 
-        return Json(asdict(await device.change(work)))
+        return Json(asdict(await service.change(work)))
 
     @api.post("/api/classes/rename")
     async def rename(name: Name, new_name: Name) -> Response:
@@ -158,8 +158,8 @@ def _classes(api: APIRouter, device: Device) -> None:
         return await changed(lambda: model.undo(body.to if body else None))
 
 
-def _review(api: APIRouter, device: Device) -> None:
-    queue = device.review
+def _review(api: APIRouter, service: Service) -> None:
+    queue = service.review
 
     @api.get("/api/review")
     def review() -> Response:
@@ -173,7 +173,7 @@ def _review(api: APIRouter, device: Device) -> None:
     @api.post("/api/review/teach", response_model=TeachReport)
     async def teach_frames(name: Name, frames: FrameIds) -> Response:
         photos = [frame.pixels for frame in queue.frames(list(dict.fromkeys(frames)))]
-        report = await device.change(lambda: device.model.teach(name, photos))
+        report = await service.change(lambda: service.model.teach(name, photos))
         queue.remove(frames)
         return Json(asdict(report))
 
@@ -182,49 +182,49 @@ def _review(api: APIRouter, device: Device) -> None:
         queue.remove(frames, for_good=True)
 
 
-def _camera(api: APIRouter, device: Device) -> None:
+def _camera(api: APIRouter, service: Service) -> None:
     preview = Preview()
 
     @api.get("/api/picture.jpg", response_class=Response)
     def picture() -> Response:
         """The whole frame, small enough for a screen."""
-        return Response(preview.of(_shot(device)), media_type="image/jpeg")
+        return Response(preview.of(_latest(service)), media_type="image/jpeg")
 
     @api.get("/api/seen.png", response_class=Response)
     def seen() -> Response:
         """The frame as the model sees it, without loss: a photo to teach from."""
-        pixels = compact(seen_picture(_shot(device)), device.model.classifier.manifest.network.preprocessing)
+        pixels = compact(seen_picture(_latest(service)), service.model.classifier.manifest.network.preprocessing)
         return Response(encode(Image.fromarray(pixels), "PNG", compress_level=0), media_type="image/png")
 
     @api.put("/api/region", status_code=204)
     async def set_region(region: Region) -> None:
-        """The part of the frame that the model sees, in shares of the frame. A camera's is kept for its next run."""
-        await device.look_at(_monitor(device).stream, region)
+        """The part of the frame that the model sees, in fractions of the frame. A camera's is kept for its next run."""
+        await service.set_region(_monitor(service).pipeline, region)
 
     @api.delete("/api/region", status_code=204)
     async def clear_region() -> None:
-        await device.look_at(_monitor(device).stream, None)
+        await service.set_region(_monitor(service).pipeline, None)
 
     @api.post("/api/adaptation/freeze", status_code=204)
     def freeze(body: Freeze | None = None) -> None:
-        _monitor(device).stream.adaptation.freeze(body is None or body.frozen)
+        _monitor(service).pipeline.adaptation.freeze(body is None or body.frozen)
 
     @api.post("/api/adaptation/reset", status_code=204)
     def reset() -> None:
-        _monitor(device).stream.adaptation.reset()
+        _monitor(service).pipeline.adaptation.reset()
 
 
-def _health(api: APIRouter, device: Device) -> None:
-    collector = Metrics(device)
+def _health(api: APIRouter, service: Service) -> None:
+    collector = Metrics(service)
 
     @api.get("/api/status")
     async def status() -> Response:
-        return Json(device.status())
+        return Json(service.status())
 
     @api.get("/healthz")
     async def health() -> Response:
         """503 while there is a source and no frames come from it."""
-        camera = device.monitor.camera if device.monitor else None
+        camera = service.monitor.camera if service.monitor else None
         healthy = camera in ("live", None)
         return Json({"healthy": healthy, "camera": camera}, 200 if healthy else 503)
 
@@ -233,7 +233,7 @@ def _health(api: APIRouter, device: Device) -> None:
         return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
 
 
-def _page(api: APIRouter, _: Device) -> None:
+def _page(api: APIRouter, _: Service) -> None:
     async def page(request: Request) -> Response:
         name = PAGE[request.scope["path"]]
         return Response(files(__package__).joinpath(name).read_bytes(), media_type=mimetypes.guess_type(name)[0])
@@ -242,30 +242,30 @@ def _page(api: APIRouter, _: Device) -> None:
         api.add_route(path, page, include_in_schema=False)
 
 
-async def _events(device: Device, closing: Callable[[], bool]) -> AsyncIterator[str]:
-    """It looks for news, so the frame loop never wakes it. A reader that falls far behind skips ahead."""
-    monitor, status_due = device.monitor, 0.0
+async def _events(service: Service, closing: Callable[[], bool]) -> AsyncIterator[str]:
+    """It polls, so that the pipeline spends no time on readers. A reader that falls far behind skips ahead."""
+    monitor, status_due = service.monitor, 0.0
     sent = monitor.last_event if monitor else 0
     while not closing():
         news: list[tuple[str, dict[str, Any]]] = []
         if perf_counter() >= status_due:
             status_due = perf_counter() + STATUS_INTERVAL
-            news.append(("status", device.status()))
+            news.append(("status", service.status()))
         for number, event in monitor.events_after(sent) if monitor else ():
-            news.append(("answer", event.to_dict()) if isinstance(event, Prediction) else ("notice", event))
+            news.append(("answer", event.to_dict()) if isinstance(event, Record) else ("notice", event.to_dict()))
             sent = number
         if news:
             yield "".join(f"event: {kind}\ndata: {json.dumps(record)}\n\n" for kind, record in news)
         await asyncio.sleep(EVENT_INTERVAL)
 
 
-def _monitor(device: Device) -> Monitor:
-    if device.monitor is None:
+def _monitor(service: Service) -> Monitor:
+    if service.monitor is None:
         raise HTTPException(409, "there is no camera: this server answers uploads only")
-    return device.monitor
+    return service.monitor
 
 
-def _shot(device: Device) -> Shot:
-    if shot := _monitor(device).shot:
-        return shot
+def _latest(service: Service) -> Result:
+    if result := _monitor(service).latest:
+        return result
     raise HTTPException(503, "the camera gives no picture")

@@ -1,4 +1,4 @@
-"""The settled label over MQTT, with Home Assistant's discovery."""
+"""The label over MQTT, with Home Assistant's discovery."""
 
 import hashlib
 import json
@@ -15,12 +15,12 @@ from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 from paho.mqtt.reasoncodes import ReasonCode
 
-from edge_cil_runtime.classify.prediction import Prediction
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.stream.frames import Notice, Shot
-from edge_cil_runtime.stream.loop import Stream
-from edge_cil_runtime.stream.redaction import redact
-from edge_cil_runtime.stream.sinks import Sink
+from edge_cil_runtime.events import Event
+from edge_cil_runtime.pipeline.pipeline import Pipeline
+from edge_cil_runtime.results import Result
+from edge_cil_runtime.sinks.base import Sink
+from edge_cil_runtime.sources.redaction import redact
 
 MAX_QUEUED = 1000  # messages kept for a broker that is away
 KEEPALIVE = 10  # seconds
@@ -64,14 +64,12 @@ class Broker:
 
 
 class Mqtt(Sink):
-    """paho's own thread does all the talking, so a broker that is slow or away costs the frame loop nothing."""
+    """paho's own thread does all the networking, so a broker that is slow or away never holds up a frame."""
 
-    needs_pictures = False
-
-    def __init__(self, url: str, stream: Stream, ca_file: str | None = None) -> None:
-        """A broker that is away is waited for. One that refuses the first connection is an error."""
-        super().__init__()
-        broker, model = Broker.of(url), stream.model.store.folder.resolve().name
+    def __init__(self, url: str, pipeline: Pipeline, ca_file: str | None = None) -> None:
+        """It waits for a broker that is away, but raises an error if one refuses the first connection."""
+        self._emit = pipeline.emit
+        broker, model = Broker.of(url), pipeline.model.store.folder.resolve().name
         self.topic = broker.topic or f"edge-cil/{_slug(socket.gethostname())}/{_slug(model)}"
         self._name = f"MQTT broker {broker.host}:{broker.port}"
         self._lock = threading.RLock()  # keeps an older message from being published after a newer
@@ -80,8 +78,8 @@ class Mqtt(Sink):
         self._dropping = self._caught_up = False
         self._waiting: list[tuple[str, dict[str, Any]]] = []
         self._tried = threading.Event()
-        # The same at every start, so that a new connection ends a dead one before that one's will can come late.
-        identity = "edgecil" + _digest(f"{socket.gethostname()} {self.topic} {stream.source.name}")
+        # The id is the same at every start, so the broker drops a dead connection before its last will can come late.
+        identity = "edgecil" + _digest(f"{socket.gethostname()} {self.topic} {pipeline.source.key}")
         client = self._client = Client(CallbackAPIVersion.VERSION2, identity)
         if broker.user:
             client.username_pw_set(broker.user, broker.password or None)
@@ -106,19 +104,19 @@ class Mqtt(Sink):
             self.close()
             raise EdgeCilError(f"{self._name}: {self._refusal}")
 
-    def answer(self, shot: Shot, prediction: Prediction) -> None:
+    def on_result(self, result: Result) -> None:
         state = self._state
-        changed = prediction.label != state["label"] or state["camera"] != "live"
+        changed = result.label != state["label"] or state["camera"] != "live"
         if changed:
-            self._queue("label", prediction.to_dict())
-        if changed or prediction.adaptation != state["adaptation"]:
-            confidence = None if prediction.label is None else round(prediction.confidence, 3)
-            self._update(label=prediction.label, confidence=confidence, camera="live", adaptation=prediction.adaptation)
+            self._queue("label", result.to_dict())
+        if changed or result.adaptation != state["adaptation"]:
+            confidence = None if result.label is None else round(result.confidence, 3)
+            self._update(label=result.label, confidence=confidence, camera="live", adaptation=result.adaptation)
 
-    def notice(self, notice: Notice) -> None:
-        if notice["event"] == "camera_lost":
+    def on_event(self, event: Event) -> None:
+        if event.kind == "camera_lost":
             self._update(label=None, confidence=None, camera="lost")
-        self._queue("event", notice)
+        self._queue("event", event.to_dict())
 
     def close(self) -> None:
         client = self._client
@@ -137,7 +135,7 @@ class Mqtt(Sink):
         stopping.join(PATIENCE)
 
     def _queue(self, leaf: str, record: dict[str, Any]) -> None:
-        """paho would send it while still connecting, ahead of older ones, so until then it waits here."""
+        """Messages wait here during a reconnection, when paho would send new ones ahead of older ones."""
         with self._lock:
             if self._caught_up:
                 sent = self._client.publish(f"{self.topic}/{leaf}", json.dumps(record), qos=1)
@@ -146,7 +144,7 @@ class Mqtt(Sink):
                 self._waiting.append((leaf, record))
         if full and not self._dropping:
             self._dropping = True
-            self.notices.append({"event": "sink_behind", "message": f"{self._name} is behind; messages are dropped"})
+            self._emit(Event("sink_behind", f"{self._name} is behind; messages are dropped"))
 
     def _catch_up(self) -> None:
         with self._lock:
@@ -155,7 +153,7 @@ class Mqtt(Sink):
                 self._queue(*self._waiting.pop(0))
 
     def _update(self, **changes: Any) -> None:
-        """Never queued: each connection starts with the state as it is then."""
+        """The state is never queued, because each connection starts by publishing the current one."""
         with self._lock:
             self._state = self._state | changes
             if self._client.is_connected():
@@ -171,7 +169,7 @@ class Mqtt(Sink):
         client.publish(f"{self.topic}/status", "online", retain=True)
         client.unsubscribe(f"{self.topic}/status")  # changes nothing, but is answered after paho has resent its own
         if self._trouble:
-            self.notices.append({"event": "broker_back", "message": f"{self._name} is back"})
+            self._emit(Event("broker_back", f"{self._name} is back"))
         self._trouble, self._dropping = "", False
         self._tried.set()
 
@@ -187,7 +185,7 @@ class Mqtt(Sink):
         self._caught_up = False
         if not self._trouble:
             self._trouble = trouble
-            self.notices.append({"event": "broker_lost", "message": f"{self._name}: {trouble}; reconnecting"})
+            self._emit(Event("broker_lost", f"{self._name}: {trouble}; reconnecting"))
         self._tried.set()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from PIL import Image
 
 from edge_cil_runtime.images import open_image
-from edge_cil_runtime.stream.frames import Shot
+from edge_cil_runtime.results import Result
 
 PREVIEW_SIDE = 960
 PREVIEW_SHARE = 0.05  # of one core, however large the frames and however many watch
@@ -29,14 +29,15 @@ def small_jpeg(image: Image.Image, side: int) -> bytes:
 class Preview:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._shot: Shot | None = None
+        self._result: Result | None = None
         self._jpeg, self._due = b"", 0.0
 
-    def of(self, shot: Shot) -> bytes:
-        """Until the next is due, the last one again."""
+    def of(self, result: Result) -> bytes:
+        """Return the previous JPEG again while encoding another would take more than PREVIEW_SHARE."""
+        assert result.image is not None
         with self._lock:
-            if shot is not self._shot and perf_counter() >= self._due:
+            if result is not self._result and perf_counter() >= self._due:
                 started, spent = perf_counter(), thread_time()
-                self._shot, self._jpeg = shot, small_jpeg(open_image(shot.frame.picture, PREVIEW_SIDE), PREVIEW_SIDE)
+                self._result, self._jpeg = result, small_jpeg(open_image(result.image, PREVIEW_SIDE), PREVIEW_SIDE)
                 self._due = started + min(1, (thread_time() - spent) / PREVIEW_SHARE)
             return self._jpeg

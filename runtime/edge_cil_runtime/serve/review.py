@@ -1,7 +1,6 @@
 """Unknown and doubtful frames that wait for a name, grouped by likeness. They are held in memory only."""
 
 import threading
-from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -12,14 +11,12 @@ import numpy as np
 
 from edge_cil_runtime.classify.classifier import Answer
 from edge_cil_runtime.classify.heads import project, unit
-from edge_cil_runtime.classify.prediction import Prediction
 from edge_cil_runtime.classify.preprocess import compact
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.loaded import Model
+from edge_cil_runtime.results import Result
 from edge_cil_runtime.serve.pictures import small_jpeg
-from edge_cil_runtime.stream.frames import Shot
-from edge_cil_runtime.stream.sinks import Sink
-from edge_cil_runtime.stream.uncertain import REMEMBERED, has_twin, is_doubtful, seen_picture
+from edge_cil_runtime.sinks.uncertain import DoubtfulFrames, has_near_duplicate, seen_picture
 
 MAX_GROUPS = 12
 GROUP_FRAMES = 12
@@ -45,7 +42,7 @@ class Group:
         return unit(np.array([frame.embedding for frame in self.frames.values()]))
 
 
-class ReviewQueue(Sink):
+class ReviewQueue(DoubtfulFrames):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self._model = model
@@ -53,17 +50,20 @@ class ReviewQueue(Sink):
         self.version = next(self._ids)  # changes with what `groups` lists
         self._lock = threading.Lock()
         self._groups: list[Group] = []
-        self._dismissed: deque[np.ndarray] = deque(maxlen=REMEMBERED)
-        self._manifest = model.classifier.manifest
+        self._classifier = model.classifier
 
-    def answer(self, shot: Shot, prediction: Prediction) -> None:
+    def on_result(self, result: Result) -> None:
         with self._lock:
             self._drop_recognised()
-            if shot.answer and shot.answer.revision == self._manifest.revision and is_doubtful(shot.answer):
-                self._add(shot, shot.answer.embedding)
+        super().on_result(result)
+
+    def keep(self, result: Result, direction: np.ndarray) -> None:
+        with self._lock:
+            if result.revision == self._classifier.manifest.revision:
+                self._add(result, direction)
 
     def groups(self) -> list[dict[str, Any]]:
-        """The most often seen first."""
+        """List the groups, starting with the one that was seen most often."""
         with self._lock:
             self._drop_recognised()
             return [self._describe(group) for group in sorted(self._groups, key=lambda group: -group.sightings)]
@@ -76,14 +76,11 @@ class ReviewQueue(Sink):
         raise EdgeCilError("these frames are no longer in the queue")
 
     def remove(self, ids: Collection[int], for_good: bool = False) -> None:
-        """With `for_good`, their near-duplicates stay out too."""
+        """With `for_good`, their near-duplicates are kept out of the queue too."""
         with self._lock:
             self._remove(ids, for_good)
 
-    def _add(self, shot: Shot, embedding: np.ndarray) -> None:
-        direction = unit(embedding)
-        if has_twin(direction, self._dismissed):
-            return
+    def _add(self, result: Result, direction: np.ndarray) -> None:
         likeness = [project(direction, group.directions()).mean() for group in self._groups]
         if likeness and max(likeness) >= ALIKE:
             group = self._groups[int(np.argmax(likeness))]
@@ -91,40 +88,44 @@ class ReviewQueue(Sink):
             if len(self._groups) >= MAX_GROUPS:  # a passing hand makes way before a part that keeps coming
                 self._groups.remove(min(self._groups, key=lambda one: (len(one.frames) > 2, one.last_seen)))
             self._groups.append(group := Group(next(self._ids)))
-        group.sightings, group.last_seen = group.sightings + 1, shot.frame.index
-        if not group.frames or (len(group.frames) < GROUP_FRAMES and not has_twin(direction, group.directions())):
-            seen = seen_picture(shot)
-            pixels = compact(seen, self._model.classifier.manifest.network.preprocessing)
+        group.sightings, group.last_seen = group.sightings + 1, result.frame or 0
+        if not group.frames or (
+            len(group.frames) < GROUP_FRAMES and not has_near_duplicate(direction, group.directions())
+        ):
+            seen = seen_picture(result)
+            pixels = compact(seen, self._classifier.manifest.network.preprocessing)
             self.version = next(self._ids)
-            group.frames[self.version] = Waiting(pixels, small_jpeg(seen, THUMBNAIL_SIDE), embedding)
+            group.frames[self.version] = Waiting(pixels, small_jpeg(seen, THUMBNAIL_SIDE), result.answer.embedding)
 
     def _remove(self, ids: Collection[int], for_good: bool = False) -> None:
         for group in self._groups:
             for id_ in group.frames.keys() & ids:
                 frame = group.frames.pop(id_)
                 if for_good:
-                    self._dismissed.append(unit(frame.embedding))
+                    self.excluded.append(unit(frame.embedding))
         self._groups = [group for group in self._groups if group.frames]
         self.version = next(self._ids)
 
     def _drop_recognised(self) -> None:
-        before, self._manifest = self._manifest, self._model.classifier.manifest
-        if self._manifest is not before:
-            if self._manifest.embedding_key != before.embedding_key:  # another model has taken the folder
+        before, self._classifier = self._classifier, self._model.classifier
+        if self._classifier is not before:
+            if (
+                self._classifier.manifest.embedding_key != before.manifest.embedding_key
+            ):  # another model has taken the folder
                 self._groups.clear()
-                self._dismissed.clear()
+                self.excluded.clear()
             frames = [item for group in self._groups for item in group.frames.items()]
-            self._remove([id_ for id_, frame in frames if not is_doubtful(self._first_pass(frame.embedding))])
+            self._remove([id_ for id_, frame in frames if not self._first_pass(frame.embedding).is_doubtful])
 
     def _describe(self, group: Group) -> dict[str, Any]:
         mean = np.mean([frame.embedding for frame in group.frames.values()], axis=0)
-        verdict = self._model.describe(self._first_pass(mean), "", 0)
+        answer = self._first_pass(mean)
         return {
             "id": group.id,
             "frames": list(group.frames),
-            "kind": "unknown" if verdict.label is None else "doubtful",
-            "nearest": verdict.top[0].label if verdict.top else None,
+            "kind": "unknown" if answer.label is None else "doubtful",
+            "nearest": answer.names[int(answer.probabilities.argmax())] if answer.names else None,
         }
 
     def _first_pass(self, embedding: np.ndarray) -> Answer:
-        return self._model.classifier.answer(embedding, 1, lambda _: [])
+        return self._classifier.answer(self._classifier.first_pass(embedding), 1)

@@ -1,4 +1,4 @@
-"""The web server, on a thread beside the frame loop."""
+"""The web server, on a thread beside the pipeline."""
 
 import os
 import re
@@ -11,19 +11,19 @@ import uvicorn
 
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.loaded import Model
+from edge_cil_runtime.pipeline.pipeline import Pipeline
 from edge_cil_runtime.serve.api import create_app
-from edge_cil_runtime.serve.device import Device
 from edge_cil_runtime.serve.guard import Guard, is_loopback
-from edge_cil_runtime.stream.loop import Stream
+from edge_cil_runtime.serve.service import Service
 
 SHUTDOWN_WAIT = 2  # seconds for requests under way
 SHORTEST_TOKEN = 8
 
 
 class WebServer:
-    """Serves from its creation until `close`. Create it before the stream starts."""
+    """Serves from its creation until `close`. Create it before the pipeline starts."""
 
-    def __init__(self, address: str, model: Model, stream: Stream | None = None, token: str | None = None) -> None:
+    def __init__(self, address: str, model: Model, pipeline: Pipeline | None = None, token: str | None = None) -> None:
         """`address` is [HOST:]PORT, and port 0 is any free one. Beyond loopback, a token is made if none is given."""
         if token is not None and not re.fullmatch(f"[!-~]{{{SHORTEST_TOKEN},}}", token):
             raise EdgeCilError(f"the token must be {SHORTEST_TOKEN} or more ASCII characters, with no spaces")
@@ -34,9 +34,9 @@ class WebServer:
         host = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
         self.url = f"http://{host}:{port}/"
         self.link = self.url + (f"#token={quote(made)}" if made else "")  # a token that was given stays out of logs
-        self._device = Device(model, stream)
+        self._service = Service(model, pipeline)
         config = uvicorn.Config(
-            Guard(create_app(self._device, lambda: self._server.should_exit), self.token),
+            Guard(create_app(self._service, lambda: self._server.should_exit), self.token),
             log_config=None,
             log_level="error",
             access_log=False,
@@ -55,7 +55,6 @@ class WebServer:
         config.configure_logging()
         self._server.should_exit = True
         self._thread.join()
-        self._device.close()
 
 
 def _listen(address: str) -> socket.socket:

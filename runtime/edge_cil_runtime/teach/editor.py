@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from edge_cil_runtime.classify.classifier import Classifier
-from edge_cil_runtime.classify.engine import Engine
 from edge_cil_runtime.classify.looks import look_of
 from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.errors import EdgeCilError
@@ -19,6 +17,7 @@ from edge_cil_runtime.model.manifest import Manifest, Preprocessing
 from edge_cil_runtime.model.names import clean_name, name_key
 from edge_cil_runtime.model.photos import Photos, photo_id
 from edge_cil_runtime.model.store import Store
+from edge_cil_runtime.snapshot import Snapshot
 from edge_cil_runtime.teach.draft import Draft
 from edge_cil_runtime.teach.packs import read_pack, write_pack
 from edge_cil_runtime.teach.report import TeachReport, counted, judge
@@ -43,9 +42,8 @@ class Editor:
                 for entry in draft.manifest.classes
             ]
 
-    def teach(
-        self, name: str, photos: Images, classifier: Classifier, engine: Engine, dry_run: bool = False
-    ) -> TeachReport:
+    def teach(self, name: str, photos: Images, snapshot: Snapshot, dry_run: bool = False) -> TeachReport:
+        classifier = snapshot.classifier
         name, sources = clean_name(name), expand_folders(photos)
         if not sources:
             raise EdgeCilError(f"there are no photos to teach {name!r} from")
@@ -60,7 +58,7 @@ class Editor:
         for pixels in read_photos(sources, classifier.manifest.network.preprocessing):
             offered.add(id_ := photo_id(pixels))
             if id_ not in held and id_ not in embedded:
-                embedded[id_] = engine.embed(pixels, classifier.norms, adapters)
+                embedded[id_] = np.concatenate([snapshot.embed([pixels], one) for one in adapters])
                 looks.append(look_of(pixels))
         with self._reading() if dry_run else self._writing() as draft:
             entry, held = draft.find(name), draft.ids(name)

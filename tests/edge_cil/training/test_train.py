@@ -100,7 +100,7 @@ def test_training_tightens_the_classes_and_serves_what_it_stored(tmp_path, backb
     with edge_cil.load(tmp_path) as model:
         classifier = model.classifier
         pixels = load_pixels(photos / "first" / FIRST_TASK[0] / "000.jpg", classifier.manifest.network.preprocessing)
-        served = model.warm_up().embed(pixels, classifier.norms, [None, classifier.specialists[0].adapter])
+        served = [model.snapshot.embed([pixels], adapter)[0] for adapter in (None, *classifier.adapters.values())]
     for embedding, kept in zip(served, (stored[0].raw, stored[0].adapted), strict=True):
         assert (unit(kept) @ unit(embedding)).max() > 0.999
 

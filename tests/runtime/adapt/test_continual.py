@@ -17,9 +17,10 @@ from edge_cil_runtime.adapt.correction import Correction
 from edge_cil_runtime.adapt.watch import Watch
 from edge_cil_runtime.classify.looks import LOOK_SIZE, fit_looks, from_planes, look_of, to_planes
 from edge_cil_runtime.classify.preprocess import load_pixels
-from edge_cil_runtime.stream.sources import picture_source
+from edge_cil_runtime.sources.opening import picture_source
 from tests import stored
 from tests.conftest import FIRST_TASK, SECOND_TASK
+from tests.rig import prepared_samples
 
 darken = parse_corruption("dark:4")
 
@@ -187,14 +188,14 @@ def stepping(monkeypatch):
     monkeypatch.setattr(steps, "RECOVERED", 2)
 
 
+@pytest.mark.workstation
 def test_a_varied_stream_steps_layer_norm_and_a_single_class_never_does(loaded, belt, stepping):
-    pytest.importorskip("torch")
     items = dark(belt, 60)
-    shots = [shot for shot, _ in stream_of(loaded, items + clean(belt, 1)).results()]
-    assert 0 < np.abs(shots[59].view.norms - loaded.classifier.norms).max() < 0.1
-    assert shots[60].view.norms is None
+    shots = prepared_samples(stream_of(loaded, items + clean(belt, 1)))
+    assert 0 < np.abs(shots[59].norms - loaded.classifier.norms).max() < 0.1
+    assert shots[60].norms is None
     one_class = dark([item for item in belt if item[1] == "gear"], 50)
-    assert all(shot.view.norms is None for shot, _ in stream_of(loaded, one_class).results())
+    assert all(shot.norms is None for shot in prepared_samples(stream_of(loaded, one_class)))
 
 
 def test_values_that_fail_the_check_are_rolled_back(loaded, belt, stepping, monkeypatch, caplog):

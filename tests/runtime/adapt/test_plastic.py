@@ -7,7 +7,7 @@ from edge_cil import EdgeCilError, PlasticSettings
 from edge_cil_runtime.adapt.sidepath import SidePath
 from edge_cil_runtime.adapt.student import Student
 from edge_cil_runtime.classify.preprocess import load_pixels
-from edge_cil_runtime.stream.sinks import Sink
+from edge_cil_runtime.sinks.base import Sink
 
 QUICK = {"views": 2, "batch": 4, "temperature": 4.0}
 
@@ -72,7 +72,7 @@ def test_after_a_hand_over_the_engine_agrees_with_torch(exported, pictures, back
         side, student = student_of(model, lr=0.5)
         norms, _ = student.adapt(pictures, model.classifier)
         expected = side.vit(side.tensor(pictures[:1]), side.tensor(norms))[0].cpu().numpy()
-        adapted, stored = (model.warm_up().embed(pictures[0], one, [None]) for one in (norms, model.classifier.norms))
+        adapted, stored = (model.snapshot.embed(pictures[:1], norms=one) for one in (norms, model.classifier.norms))
         error = np.linalg.norm(adapted - expected)
         assert error < 0.01 * np.linalg.norm(expected)
         assert error < 0.2 * np.linalg.norm(stored - expected)
@@ -112,7 +112,7 @@ def test_under_a_budget_a_batch_is_answered_by_the_student_before(exported, phot
 
 def test_values_that_are_not_finite_never_reach_the_engine(loaded, photos):
     notices, sink = [], Sink()
-    sink.notice = notices.append
+    sink.on_event = notices.append
     stream = loaded.stream(
         photos / "first" / "gear", adapt="plastic", plastic=PlasticSettings(**QUICK, lr=1e38, steps=3)
     )
@@ -120,8 +120,8 @@ def test_values_that_are_not_finite_never_reach_the_engine(loaded, photos):
     answers = list(stream)
     assert [one.top for one in answers] == [one.top for one in loaded.stream(photos / "first" / "gear")]
     assert answers[-1].adaptation == "failed"
-    assert [notice["event"] for notice in notices] == ["adaptation_failed"]
-    assert "not finite" in notices[0]["message"]
+    assert [notice.kind for notice in notices] == ["adaptation_failed"]
+    assert "not finite" in notices[0].message
 
 
 def test_it_waits_for_classes(model, photos):

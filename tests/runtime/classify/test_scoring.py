@@ -1,4 +1,3 @@
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -6,7 +5,6 @@ import pytest
 
 import edge_cil
 from edge_cil_runtime.classify import classifier as scoring
-from edge_cil_runtime.classify.budget import WINDOW, PassCost
 from edge_cil_runtime.classify.fitting import FOLDS, fit_head
 from edge_cil_runtime.classify.heads import softmax, whitened_head
 from edge_cil_runtime.classify.looks import LOOK_SIZE
@@ -66,7 +64,7 @@ def doubtful(exported):
     with edge_cil.load(exported) as model:
         classifier = model.classifier
     classifier.head = replace(classifier.head, scale=3.0)
-    classifier.specialists = [replace(one, helps=True) for one in classifier.specialists]
+    classifier.tasks = [replace(one, helps=True) for one in classifier.tasks]
     return classifier
 
 
@@ -79,19 +77,22 @@ def test_stopping_early_gives_the_answer_of_visiting_every_task(doubtful, seed, 
         @ doubtful.unknowns.prototypes
         @ np.linalg.inv(doubtful.unknowns.whitening).T
     )
-    adapted = {id(one.adapter): random.normal(size=first.shape).astype(np.float32) for one in doubtful.specialists}
+    adapted = {one.adapter: random.normal(size=first.shape).astype(np.float32) for one in doubtful.tasks}
     logits = doubtful.head.logits(first)
     expected = softmax(logits)
-    for one in doubtful.specialists:
-        own = one.head.logits(adapted[id(one.adapter)])
+    for one in doubtful.tasks:
+        own = one.head.logits(adapted[one.adapter])
         blend = scoring.ADAPTER_SHARE * own + (1 - scoring.ADAPTER_SHARE) * logits[one.members]
         expected[one.members] = expected[one.members].sum() * softmax(blend)
-    answer = doubtful.answer(first, 99, lambda adapters: [adapted[id(adapter)] for adapter in adapters])
+    features = doubtful.first_pass(first)
+    while needed := doubtful.adapters_needed(features, 99):
+        features = features.with_adapted(needed[0], adapted[needed[0]])
+    answer = doubtful.answer(features, 99)
     assert answer.probabilities.argmax() == expected.argmax()
     assert answer.probabilities.sum() == pytest.approx(1)
     assert answer.passes > 1
 
-    out_of_time = doubtful.answer(first, 99, lambda adapters: [])
+    out_of_time = doubtful.answer(doubtful.first_pass(first), 99)
     assert out_of_time.passes == 1
     assert np.allclose(out_of_time.probabilities, softmax(logits))
 
@@ -109,20 +110,8 @@ def test_an_adapter_is_visited_only_if_it_beats_the_first_pass(model, spread, he
             name, Photos.of([random.bytes(8).hex() for _ in raw], np.zeros((40, LOOK_SIZE)), raw, adapted), adapter
         )
     classifier = scoring.Classifier(draft.refit(), draft.read)
-    answers = [
-        classifier.answer(x, 5, lambda adapters: adapted[: len(adapters)])
-        for x in clusters(random, centres, 20, 2.0)[0]
-    ]
-    assert any(answer.passes > 1 for answer in answers) == helps
-
-
-def test_the_cost_of_a_pass_follows_the_machine():
-    cost = PassCost()
-    for seconds, fitting in ((10, 3), (50, 0), (10, 3)):
-        for _ in range(WINDOW):
-            cost.record(seconds)
-        assert cost.affordable(5, time.perf_counter() + 40) == fitting
-    assert cost.affordable(5, None) == 5
+    new = map(classifier.first_pass, clusters(random, centres, 20, 2.0)[0])
+    assert any(adapter in classifier.adapters_needed(features, 5) for features in new) == helps
 
 
 def test_a_budget_that_one_pass_cannot_meet_is_said_and_its_misses_counted(exported, photos):

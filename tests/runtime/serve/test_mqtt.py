@@ -8,6 +8,7 @@ import pytest
 
 import edge_cil
 from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.events import Event
 from edge_cil_runtime.serve import mqtt
 from edge_cil_runtime.serve.mqtt import Broker, Mqtt
 from tests.rig import MOSQUITTO, Command, Mosquitto, StandInCamera, payloads, running, until
@@ -80,12 +81,14 @@ def test_run_outlives_its_broker_and_leaves_a_will(tmp_path, model, video):
 def test_messages_wait_for_the_broker_in_a_bounded_queue(tmp_path, exported, monkeypatch):
     monkeypatch.setattr(mqtt, "MAX_QUEUED", 5)
     with edge_cil.load(exported) as model, Mosquitto(tmp_path) as broker, broker.subscribed() as messages:
-        sink = Mqtt(broker.url, model.stream(StandInCamera(None).source, adapt="off"))
+        stream, emitted = model.stream(StandInCamera(None).source, adapt="off"), []
+        stream.emit = emitted.append
+        sink = Mqtt(broker.url, stream)
         until(lambda: payloads(messages, "status") and sink._caught_up)
         broker.processes[0].send_signal(signal.SIGSTOP)
         for number in range(50):
-            sink.notice({"event": number})
-        assert [notice["event"] for notice in sink.notices] == ["sink_behind"]
+            sink.on_event(Event(number, ""))
+        assert [event.kind for event in emitted] == ["sink_behind"]
         broker.processes[0].send_signal(signal.SIGCONT)
         until(lambda: len(payloads(messages, "event")) >= 5)
         sink.close()
@@ -98,13 +101,13 @@ def test_a_message_does_not_overtake_the_waiting_ones_while_the_broker_is_slow_t
     broker = Mosquitto(tmp_path)
     with edge_cil.load(exported) as model:
         sink = Mqtt(broker.url, model.stream(StandInCamera(None).source, adapt="off"))
-    sink.notice({"event": "older"})
+    sink.on_event(Event("older", ""))
     sink._client.loop_stop()  # or it could connect before the subscriber does
     with broker, broker.subscribed() as messages:
         broker.processes[0].send_signal(signal.SIGSTOP)
         sink._client.loop_start()
         until(lambda: sink._client.socket())
-        sink.notice({"event": "newer"})
+        sink.on_event(Event("newer", ""))
         broker.processes[0].send_signal(signal.SIGCONT)
         until(lambda: len(payloads(messages, "event")) == 2)
         sink.close()

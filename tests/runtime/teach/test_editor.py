@@ -16,7 +16,7 @@ from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.limits import MAX_NAME_LENGTH
 from edge_cil_runtime.model.photos import photo_id
 from edge_cil_runtime.model.store import HISTORY, Store, serialise
-from edge_cil_runtime.stream.sources import picture_source
+from edge_cil_runtime.sources.opening import picture_source
 from edge_cil_runtime.teach import draft
 from edge_cil_runtime.teach.editor import Editor
 from tests.stored import COLOURS, STORED, copy_stored, picture, pictures, scores, write_pictures
@@ -191,14 +191,14 @@ def test_a_dry_run_reports_the_same_and_writes_nothing(small):
 
 
 def test_a_class_that_is_forgotten_while_photos_are_embedded_is_not_half_restored(small, monkeypatch):
-    engine, other = small.warm_up(), Editor(Store(small.store.folder))
-    embed = engine.embed
+    engine, other = small.snapshot.queue, Editor(Store(small.store.folder))
+    embed = engine.encode
 
     def forget_meanwhile(*arguments):
         other.forget("red"), other.forget("green"), other.purge()
         return embed(*arguments)
 
-    monkeypatch.setattr(engine, "embed", forget_meanwhile)
+    monkeypatch.setattr(engine, "encode", forget_meanwhile)
     with pytest.raises(EdgeCilError, match="changed meanwhile"):
         small.teach("red", picture("red", 50))
     assert list(held(small)) == ["blue"]

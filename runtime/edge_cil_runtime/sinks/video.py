@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from edge_cil_runtime.classify.prediction import Prediction
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import open_image
-from edge_cil_runtime.stream.frames import Shot
-from edge_cil_runtime.stream.opencv import file_name, opencv
-from edge_cil_runtime.stream.sinks import Sink
+from edge_cil_runtime.results import Result
+from edge_cil_runtime.sinks.base import Sink
+from edge_cil_runtime.sources.opencv import file_name, opencv
 
 CODECS = {".mp4": "mp4v", ".mov": "mp4v", ".mkv": "mp4v", ".avi": "MJPG"}
 PHOTO_SIZE = (640, 480)  # of a video made from a folder
@@ -22,8 +21,9 @@ KNOWN, UNKNOWN, LATE, PLAIN = (110, 231, 160), (251, 191, 36), (248, 113, 113), 
 
 
 class AnnotatedVideo(Sink):
+    needs_pictures = True
+
     def __init__(self, path: str | Path, fps: float) -> None:
-        super().__init__()
         self._path, self._name, self._fps = Path(path), file_name(path), fps
         if self._path.suffix.lower() not in CODECS:
             raise EdgeCilError(f"cannot write {path}: a video's name must end in {', '.join(CODECS)}")
@@ -33,8 +33,9 @@ class AnnotatedVideo(Sink):
         self._size = PHOTO_SIZE
         self._written = 0
 
-    def answer(self, shot: Shot, prediction: Prediction) -> None:
-        cv2, picture = opencv(), shot.frame.picture
+    def on_result(self, result: Result) -> None:
+        cv2, picture = opencv(), result.image
+        assert picture is not None and result.frame is not None
         image = open_image(picture, max(PHOTO_SIZE))
         if self._writer is None:
             if isinstance(picture, np.ndarray):
@@ -43,12 +44,12 @@ class AnnotatedVideo(Sink):
             self._writer = cv2.VideoWriter(self._name, codec, self._fps, self._size)
         if not self._writer.isOpened():
             raise EdgeCilError(f"cannot write {self._path}")
-        if shot.region:
-            ImageDraw.Draw(image).rectangle(shot.region.box(image.size), outline=PLAIN, width=2)
+        if result.region:
+            ImageDraw.Draw(image).rectangle(result.region.box(image.size), outline=PLAIN, width=2)
         image = image if image.size == self._size else ImageOps.pad(image, self._size)
-        annotated = cv2.cvtColor(np.asarray(annotate(image, prediction)), cv2.COLOR_RGB2BGR)
+        annotated = cv2.cvtColor(np.asarray(annotate(image, result)), cv2.COLOR_RGB2BGR)
         # An answer also stands for the frames dropped before it, so that the video keeps time.
-        while self._written <= shot.frame.index:
+        while self._written <= result.frame:
             self._writer.write(annotated)
             self._written += 1
 
@@ -66,15 +67,15 @@ class AnnotatedVideo(Sink):
             raise EdgeCilError(f"cannot write {self._path} to its end; is the disk full?")
 
 
-def annotate(image: Image.Image, prediction: Prediction) -> Image.Image:
+def annotate(image: Image.Image, result: Result) -> Image.Image:
     size = max(12, image.height // 20)
     draw = ImageDraw.Draw(image, "RGBA")
     draw.rectangle((0, 0, image.width, 2.7 * size), fill=(15, 23, 42, 200))
-    title = "unknown" if prediction.label is None else f"{prediction.label}  {prediction.confidence:.0%}"
-    font = _font(prediction.label or "", size)
-    draw.text((size / 2, size / 4), title, UNKNOWN if prediction.label is None else KNOWN, font)
-    detail = f"{prediction.latency_ms:.1f} ms   passes: {prediction.passes}   adaptation: {prediction.adaptation}"
-    draw.text((size / 2, 1.6 * size), detail, LATE if prediction.missed else PLAIN, _font("", 2 * size // 3))
+    title = "unknown" if result.label is None else f"{result.label}  {result.confidence:.0%}"
+    font = _font(result.label or "", size)
+    draw.text((size / 2, size / 4), title, UNKNOWN if result.label is None else KNOWN, font)
+    detail = f"{result.latency_ms:.1f} ms   passes: {result.passes}   adaptation: {result.adaptation}"
+    draw.text((size / 2, 1.6 * size), detail, LATE if result.missed else PLAIN, _font("", 2 * size // 3))
     return image
 
 

@@ -1,4 +1,4 @@
-"""Each camera's region as it was last set on the page. Classes taught within it need it again after a restart."""
+"""Each camera's region, as it was last set on the page. Classes taught within it need it again after a restart."""
 
 import logging
 
@@ -7,8 +7,8 @@ from pydantic import TypeAdapter, ValidationError
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.files import Damaged, write_atomically
 from edge_cil_runtime.model.store import Store
-from edge_cil_runtime.stream.cameras import device_path
-from edge_cil_runtime.stream.frames import Region, Source
+from edge_cil_runtime.sources.cameras import device_path
+from edge_cil_runtime.sources.frames import Region, Source
 
 log = logging.getLogger("edge_cil")
 

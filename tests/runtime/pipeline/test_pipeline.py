@@ -3,7 +3,8 @@ import shutil
 import threading
 import weakref
 from dataclasses import replace
-from itertools import groupby, islice
+from datetime import datetime, timezone
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -12,25 +13,25 @@ from PIL import Image
 import edge_cil
 from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.stream import sinks, sources
-from edge_cil_runtime.stream.frames import Frame, Source
-from edge_cil_runtime.stream.live import newest
-from edge_cil_runtime.stream.sinks import Background, Sink
-from tests.rig import StandInCamera, running, until
+from edge_cil_runtime.sinks import base as sinks
+from edge_cil_runtime.sinks.base import Background, Sink
+from edge_cil_runtime.sources.frames import Frame, Source
+from edge_cil_runtime.sources.live import newest
+from tests.rig import StandInCamera, prepared_samples, running, until
+from tests.stored import copy_stored
 
 
 class Recorder(Sink):
     def __init__(self, gate=None):
-        super().__init__()
-        self.frames, self.events, self.gate = [], [], gate
+        self.frames, self.events, self.gate, self.needs_pictures = [], [], gate, bool(gate)
 
-    def answer(self, shot, prediction):
+    def on_result(self, result):
         if self.gate:
             self.gate.wait()
-        self.frames.append(prediction.frame)
+        self.frames.append(result.frame)
 
-    def notice(self, notice):
-        self.events.append(notice["event"])
+    def on_event(self, event):
+        self.events.append(event.kind)
 
 
 def played(pictures, fps=10):
@@ -79,47 +80,14 @@ def test_a_frame_that_comes_while_the_engine_is_awaited_is_the_one_taken():
     assert [frame.index for frame in newest(camera(), threading.Event(), get_ready)] == [1]
 
 
-def test_an_unplugged_camera_gives_an_event_and_is_opened_again_with_back_off(monkeypatch):
-    class Capture:
-        def __init__(self, *sizes):
-            self.reads, self.released = [(True, np.zeros((*size, 3), np.uint8)) for size in sizes], False
-
-        def read(self):
-            return self.reads.pop(0) if self.reads else (False, None)
-
-        def get(self, _):
-            return 30
-
-        def release(self):
-            self.released = True
-
-    class Clock(threading.Event):
-        def wait(self, seconds):
-            waits.append(seconds)
-
-    def open_camera(_):
-        if (capture := attempts.pop(0)) is None:
-            raise EdgeCilError("unplugged")
-        return capture
-
-    first, waits = Capture((4, 4)), []
-    attempts = [first, *[None] * 4, Capture(), Capture((8, 6))]
-    monkeypatch.setattr(sources, "open_camera", open_camera)
-    before, lost, back, after = islice(sources.open_source(0, 30).read(Clock()), 4)
-    assert (lost["event"], back["event"], first.released) == ("camera_lost", "camera_back", True)
-    assert (before.index, after.index, after.picture.shape) == (0, 1, (8, 6, 3))
-    assert waits == [0.1, 0.2, 0.4, 0.8, 1, 1]
-
-
 def test_a_video_is_read_whole_and_repeats_exactly(real, video):
-    def answers(parallel):
-        stream = model.stream(video, adapt="off")
-        stream.parallel = parallel
-        return [replace(prediction, latency_ms=0, age_ms=0) for prediction in stream]
+    def answers(one_at_a_time):
+        stream = model.stream(video, one_at_a_time=one_at_a_time, adapt="off")
+        return [replace(result, latency_ms=0, age_ms=0, timestamp="") for result in stream]
 
     with edge_cil.load(real) as model:
-        first, second, serial = answers(True), answers(True), answers(False)
-    assert first == second and [one.label for one in serial] == [one.label for one in first]
+        first, second, serial = answers(False), answers(False), answers(True)
+    assert first == second == serial
     assert [(one.frame, one.time) for one in first] == [(n, pytest.approx(n / 15, abs=1e-3)) for n in range(48)]
     assert [label for label, _ in groupby(one.label for one in first[6:19] + first[30:43])] == ["gear", "fuse"]
 
@@ -130,12 +98,6 @@ def test_a_folder_goes_by_name_with_no_smoothing_or_reuse(exported, photos):
         expected = [(str(file), model.predict(file).label) for file in files]
         predictions = list(model.stream(photos / "test"))
     assert [(one.source, one.label) for one in predictions] == expected and all(one.passes for one in predictions)
-
-
-def test_a_looped_video_counts_on(video):
-    frames = list(islice(sources.looped(str(video), 30).read(threading.Event()), 100))
-    assert [(one.index, one.time) for one in frames] == [(n, pytest.approx(n / 15, abs=1e-3)) for n in range(100)]
-    assert np.array_equal(frames[0].picture, frames[96].picture)
 
 
 def test_a_region_keeps_its_place_when_the_frame_changes_size(real, photos):
@@ -150,16 +112,16 @@ def test_a_region_keeps_its_place_when_the_frame_changes_size(real, photos):
 
 def test_a_stalled_sink_holds_up_no_frame_and_keeps_few(exported, photos, monkeypatch):
     monkeypatch.setattr(sinks, "CLOSE_WAIT", 0.1)
-    stalled, healthy, shots = Recorder(threading.Event()), Recorder(), []
+    stalled, healthy, results = Recorder(threading.Event()), Recorder(), []
     with edge_cil.load(exported) as model:
         stream = model.stream(StandInCamera(photos / "test/gear/000.jpg", fps=500).source, adapt="off")
-        stream.sinks += [Background(stalled, live=True, backlog=8), healthy]
-        for shot, _ in stream.results():
-            shots.append(weakref.ref(shot))
-            if len(shots) == 200:
+        stream.sinks += [Background(stalled, live=True, backlog=8, emit=stream.emit), healthy]
+        for result in stream:
+            results.append(weakref.ref(result))
+            if len(results) == 200:
                 stream.stop()
     gc.collect()
-    assert sum(shot() is not None for shot in shots) <= 12
+    assert sum(result() is not None for result in results) <= 12
     assert (len(healthy.frames), healthy.events, stalled.frames) == (200, ["sink_behind"], [])
     stalled.gate.set()
 
@@ -181,20 +143,20 @@ def test_a_videos_large_frames_are_let_go_at_once(exported):
 def test_a_frame_of_any_size_gives_the_pixels_of_the_same_photo(exported, photos, size):
     picture = Image.open(photos / "test/gear/000.jpg").resize(size)
     with edge_cil.load(exported) as model:
-        [(shot, _)] = model.stream(played([picture]), adapt="off").results()
+        [sample] = prepared_samples(model.stream(played([picture]), adapt="off"))
         photo = load_pixels(picture, model.classifier.manifest.network.preprocessing)
-    assert np.abs(shot.pixels - photo.astype(int)).mean() < 1
+    assert np.abs(sample.pixels - photo.astype(int)).mean() < 1
 
 
 def test_a_failing_sink_is_reported_and_a_live_stream_goes_on(exported, photos):
     class Failing(Sink):
-        def answer(self, shot, prediction):
+        def on_result(self, result):
             raise EdgeCilError("the disk is full")
 
     healthy = Recorder()
     with edge_cil.load(exported) as model, pytest.raises(EdgeCilError, match="disk is full"):
         stream = model.stream(StandInCamera(photos / "test/gear/000.jpg", fps=200).source, adapt="off")
-        stream.sinks += [Background(Failing(), live=True, backlog=10_000), healthy]
+        stream.sinks += [Background(Failing(), live=True, backlog=10_000, emit=stream.emit), healthy]
         for prediction in stream:
             if healthy.events and prediction.frame > 20:
                 stream.stop()
@@ -214,3 +176,75 @@ def test_a_running_stream_takes_up_a_teach_with_no_frame_dropped(tmp_path, real,
             until(lambda: predictions[-1].label == "key")
     assert [one.frame for one in predictions] == list(range(len(predictions))) and not recorder.events
     assert all((one.label == "key") == (one.revision == revision) for one in predictions)
+
+
+@pytest.mark.parametrize("kind", ["camera", "video"])
+def test_a_running_stream_survives_another_network(tmp_path, model, photos, kind):
+    other = copy_stored(tmp_path / "other")  # its input size and its width both differ
+    with edge_cil.load(model) as loaded:
+        old_engine = weakref.ref(loaded.snapshot.queue)
+        source = replace(StandInCamera(photos / "test/gear/000.jpg", fps=200).source, kind=kind)
+        with running(loaded.stream(source, reuse=False)) as results:
+            until(lambda: len(results) > 3)
+            for folder in ("blobs", "exports"):
+                shutil.copytree(other / folder, model / folder, dirs_exist_ok=True)
+            (other / "model.json").replace(model / "model.json")
+            until(lambda: sum("red" in result.answer.names for result in results) > 20)
+        assert results[0].top[0].label == "gear" and results[-1].adaptation != "failed"
+        gc.collect()
+        assert old_engine() is None
+
+
+def test_freeze_reset_and_close_reach_every_stream(exported, photos):
+    with edge_cil.load(exported) as model:
+        streams = [model.stream(StandInCamera(photos / "test/gear/000.jpg").source) for _ in range(2)]
+        model.freeze()
+        assert [stream.adaptation.state for stream in streams] == ["frozen"] * 2
+        model.reset()
+        assert [stream.adaptation.state for stream in streams] == ["watching"] * 2
+        iterators = list(map(iter, streams))
+        assert all(next(results).top for results in iterators)
+    assert [list(results) for results in iterators] == [[], []]
+
+
+def test_a_result_has_its_time_its_camera_and_on_request_its_picture(exported, photos):
+    picture, before = np.asarray(Image.open(photos / "test/gear/000.jpg")), datetime.now(timezone.utc)
+    with edge_cil.load(exported) as model:
+        [plain], [kept] = (model.stream(played([picture]), pictures=keep, adapt="off") for keep in (False, True))
+        assert np.array_equal(model.predict(photos / "test/gear/000.jpg").picture(), picture)
+    assert np.array_equal(kept.picture(), picture)
+    with pytest.raises(EdgeCilError, match="pictures=True"):
+        plain.picture()
+    record = plain.to_dict()
+    assert (record["camera"], record["corrected"]) == ("clip", False)
+    assert -0.01 < (datetime.fromisoformat(record["timestamp"]) - before).total_seconds() < 90
+
+
+@pytest.mark.parametrize("fps, frames", [(30, 1), (30, 2), (1, 2)])
+def test_a_part_that_is_briefly_in_view_is_reported(real, photos, fps, frames):
+    gear, fuse = (Image.open(photos / f"test/{part}/000.jpg") for part in ("gear", "fuse"))
+    with edge_cil.load(real) as model:
+        results = model.stream(played([gear] * 30 + [fuse] * frames + [gear] * 3, fps))
+        assert [result.label for result in results] == ["gear"] * 30 + ["fuse"] * frames + ["gear"] * 3
+
+
+def test_a_wrong_argument_is_named(exported, photos):
+    folder = photos / "test/gear"
+    with edge_cil.load(exported) as model:
+        spent = model.stream(folder)
+        list(spent)
+        for words, call in {
+            "no option 'budget'": lambda: edge_cil.load(exported, budget=5),
+            "top_k must be a whole number": lambda: edge_cil.load(exported, top_k="5"),
+            "model must be a path": lambda: edge_cil.load(None),
+            "no option 'smoth'": lambda: model.stream(folder, smoth=False),
+            "reuse must be True or False": lambda: model.stream(folder, reuse="no"),
+            "roi must be four numbers": lambda: model.stream(folder, roi="0,0,1,1"),
+            "plastic must be": lambda: model.stream(folder, plastic={"views": 2}),
+            "no option 'view'": lambda: edge_cil.PlasticSettings(view=2),
+            "must come from edge_cil.load": lambda: edge_cil.evaluate(exported, photos / "test"),
+            "it must be a path": lambda: model.predict(5),
+            "only once": lambda: list(spent),
+        }.items():
+            with pytest.raises(EdgeCilError, match=words):
+                call()

@@ -1,21 +1,22 @@
 """Folders, video files and cameras, as frames."""
 
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from threading import Event
 from time import perf_counter
 from typing import Any
 
 from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.events import Event
 from edge_cil_runtime.images import SUFFIXES, ImageLike, describe, expand_folders
 from edge_cil_runtime.limits import MAX_PIXELS
-from edge_cil_runtime.stream.cameras import is_live, open_camera
-from edge_cil_runtime.stream.frames import Frame, Notice, Source
-from edge_cil_runtime.stream.opencv import file_name, frame_pixels, opencv
-from edge_cil_runtime.stream.redaction import redact
+from edge_cil_runtime.sources.cameras import is_live, open_camera
+from edge_cil_runtime.sources.frames import Frame, Source
+from edge_cil_runtime.sources.opencv import file_name, frame_pixels, opencv
+from edge_cil_runtime.sources.redaction import redact
 
 FIRST_RETRY, LONGEST_RETRY = 0.1, 1.0  # seconds
 
@@ -41,7 +42,7 @@ def open_source(source: int | str | os.PathLike[str], default_fps: float) -> Sou
 
 
 def picture_source(name: str, pictures: Sequence[ImageLike], fps: float) -> Source:
-    def read(_: Event) -> Iterator[Frame]:
+    def read(_: threading.Event) -> Iterator[Frame]:
         return (Frame(describe(picture), index, index / fps, picture) for index, picture in enumerate(pictures))
 
     return Source(name, "folder", fps, read, len(pictures))
@@ -51,7 +52,7 @@ def looped(path: str, default_fps: float) -> Source:
     """A video or folder over and over, as one stream."""
     first = open_source(path, default_fps)
 
-    def read(stop: Event) -> Iterator[Frame | Notice]:
+    def read(stop: threading.Event) -> Iterator[Frame | Event]:
         source, count, time = first, 0, 0.0
         while True:
             before, start = count, time
@@ -72,7 +73,7 @@ def _rate(capture: Any, default: float) -> float:
     return fps if 0 < fps <= 1000 else default
 
 
-def _pictures(capture: Any, stop: Event) -> Iterator[Any]:
+def _pictures(capture: Any, stop: threading.Event) -> Iterator[Any]:
     cv2 = opencv()
     while not stop.is_set():
         read, picture = capture.read()
@@ -81,7 +82,7 @@ def _pictures(capture: Any, stop: Event) -> Iterator[Any]:
         yield cv2.cvtColor(picture, cv2.COLOR_BGR2RGB if picture.ndim == 3 else cv2.COLOR_GRAY2RGB)
 
 
-def _video_frames(name: str, capture: Any, fps: float, length: int, stop: Event) -> Iterator[Frame | Notice]:
+def _video_frames(name: str, capture: Any, fps: float, length: int, stop: threading.Event) -> Iterator[Frame | Event]:
     cv2, count, time = opencv(), 0, 0.0
     # That release, which is Debian 12's and Ubuntu 24.04's, turns a phone's video the wrong way round.
     inverted = cv2.__version__.startswith("4.6.") and capture.get(cv2.CAP_PROP_ORIENTATION_META) % 180 == 90
@@ -96,10 +97,10 @@ def _video_frames(name: str, capture: Any, fps: float, length: int, stop: Event)
     # A container's frame count is only an estimate, and a sound track may outlast the picture.
     cut_short = max(count, time * fps) < 0.9 * length - fps
     if not stop.is_set() and (cut_short or not count):
-        yield {"event": "unreadable", "message": f"cannot read {name} beyond frame {count} of {length}: it is damaged"}
+        yield Event("unreadable", f"cannot read {name} beyond frame {count} of {length}: it is damaged")
 
 
-def _camera_frames(source: str, capture: Any, stop: Event) -> Iterator[Frame | Notice]:
+def _camera_frames(source: str, capture: Any, stop: threading.Event) -> Iterator[Frame | Event]:
     name, started, count = redact(source), perf_counter(), 0
     lost, wait = False, FIRST_RETRY
     while True:
@@ -107,7 +108,7 @@ def _camera_frames(source: str, capture: Any, stop: Event) -> Iterator[Frame | N
             for picture in _pictures(capture, stop) if capture else ():
                 if lost:
                     lost, wait = False, FIRST_RETRY
-                    yield {"event": "camera_back", "message": f"camera {name} is back"}
+                    yield Event("camera_back", f"camera {name} is back")
                 yield Frame(name, count, perf_counter() - started, picture)
                 count += 1
         finally:
@@ -115,7 +116,7 @@ def _camera_frames(source: str, capture: Any, stop: Event) -> Iterator[Frame | N
                 capture.release()
         if not lost and not stop.is_set():
             lost = True
-            yield {"event": "camera_lost", "message": f"camera {name} gives no picture; reconnecting"}
+            yield Event("camera_lost", f"camera {name} gives no picture; reconnecting")
         if stop.wait(wait):
             return
         wait = min(2 * wait, LONGEST_RETRY)

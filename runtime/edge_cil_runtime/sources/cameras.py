@@ -7,9 +7,9 @@ import sys
 from typing import Any
 
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.stream.gstreamer import pipeline_fault
-from edge_cil_runtime.stream.opencv import frame_pixels, opencv
-from edge_cil_runtime.stream.redaction import redact
+from edge_cil_runtime.sources.gstreamer import pipeline_fault
+from edge_cil_runtime.sources.opencv import frame_pixels, opencv
+from edge_cil_runtime.sources.redaction import redact
 
 OPEN_TIMEOUT_MS, READ_TIMEOUT_MS = 15_000, 3000  # opening waits for a key frame
 PIXELS_A_THREAD = 1920 * 1088

@@ -1,19 +1,16 @@
-"""What passes through the frame loop."""
+"""A frame, a source of frames, and the region of a frame that the model sees."""
 
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from threading import Event
 from time import perf_counter
-from typing import Any, Literal
+from typing import Literal
 
-import numpy as np
-
-from edge_cil_runtime.classify.classifier import Answer
-from edge_cil_runtime.classify.engine import View
 from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.events import Event
 from edge_cil_runtime.images import ImageLike
 
-Notice = dict[str, Any]  # a line that is no answer: it has an "event" key, and no "label"
+Roi = tuple[float, float, float, float]  # x, y, width and height: in pixels, or in fractions if none is above 1
 
 
 @dataclass(frozen=True)
@@ -21,40 +18,27 @@ class Frame:
     source: str
     index: int
     time: float  # seconds into the stream
-    picture: ImageLike  # an RGB array from a camera or video; a path from a folder
-    captured: float = field(default_factory=perf_counter)
+    picture: ImageLike  # an RGB array from a camera or video, or a path from a folder
+    captured: float = field(default_factory=perf_counter)  # when it was exposed, as nearly as the source can tell
 
 
 @dataclass(frozen=True)
 class Source:
-    name: str
+    name: str  # for people to read, so it holds no secrets
     kind: Literal["camera", "video", "folder"]
     fps: float
-    read: Callable[[Event], Iterator[Frame | Notice]]  # until it ends, or the event is set
+    read: Callable[[threading.Event], Iterator[Frame | Event]]  # reads until the source ends, or the flag is set
     length: int | None = None
 
-    def is_live(self, realtime: bool) -> bool:
-        return realtime or self.kind == "camera"
-
-
-@dataclass
-class Shot:
-    """A frame on its way to an answer. One that reuses the last answer has no pixels and no view."""
-
-    frame: Frame
-    region: "Region | None" = None
-    reused: bool = False
-    shrunk: np.ndarray | None = None  # a decoded frame's region, until it has become the pixels
-    pixels: np.ndarray | None = None  # the network's input, unadapted
-    view: View | None = None
-    answer: Answer | None = None
-    error: EdgeCilError | None = None
-    seconds: float = 0.0  # spent on it so far
+    @property
+    def key(self) -> str:
+        """What tells this source from all others, to store its region and to name its MQTT client."""
+        return self.name
 
 
 @dataclass(frozen=True)
 class Region:
-    """The part of the frame that the model sees, in shares of the frame, so that it survives a change of size."""
+    """The part of the frame that the model sees, in fractions of the frame, so that it survives a change of size."""
 
     x: float
     y: float
@@ -67,8 +51,8 @@ class Region:
             raise EdgeCilError("the region of interest must have an area, and lie inside the frame")
 
     @classmethod
-    def of(cls, roi: tuple[float, float, float, float], size: tuple[int, int]) -> "Region":
-        """From X, Y, W, H: in pixels of a frame of this size, or in shares if none is above 1."""
+    def of(cls, roi: Roi, size: tuple[int, int]) -> "Region":
+        """Convert a region as users give it, for a frame of this width and height."""
         width, height = (1, 1) if max(roi) <= 1 else size
         try:
             return cls(roi[0] / width, roi[1] / height, roi[2] / width, roi[3] / height)
@@ -76,7 +60,7 @@ class Region:
             raise EdgeCilError(f"{error}: {','.join(f'{n:g}' for n in roi)} in {size[0]}x{size[1]}") from error
 
     def box(self, size: tuple[int, int]) -> tuple[int, int, int, int]:
-        """Left, top, right and bottom, in pixels."""
+        """Return left, top, right and bottom, in pixels."""
         width, height = size
         left, top = min(round(self.x * width), width - 1), min(round(self.y * height), height - 1)
         right, bottom = round((self.x + self.width) * width), round((self.y + self.height) * height)

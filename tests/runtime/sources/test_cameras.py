@@ -6,8 +6,8 @@ from unittest.mock import Mock, call
 import pytest
 
 from edge_cil import EdgeCilError
-from edge_cil_runtime.stream import cameras
-from edge_cil_runtime.stream.opencv import opencv
+from edge_cil_runtime.sources import cameras
+from edge_cil_runtime.sources.opencv import opencv
 from tests.conftest import SOURCE_PATH, json_lines
 from tests.rig import FFMPEG, QUIET
 
@@ -93,7 +93,7 @@ def system_python():
 
 FIRST_FRAME = """
 import sys, threading
-from edge_cil_runtime.stream.sources import open_source
+from edge_cil_runtime.sources.opening import open_source
 picture = next(open_source(sys.argv[1], 30).read(threading.Event())).picture
 print([picture.shape[0], picture.shape[1], *(round(value / 255) for value in picture[9, 9].tolist())])
 """

@@ -3,8 +3,8 @@ import pytest
 
 import edge_cil
 from edge_cil.demo.belt import EMPTY, belt_frames
-from edge_cil_runtime.stream.frames import Frame, Source
-from edge_cil_runtime.stream.reuse import Stillness
+from edge_cil_runtime.pipeline.motion import MotionGate
+from edge_cil_runtime.sources.frames import Frame, Source
 
 
 def scene(height, width):
@@ -21,14 +21,14 @@ def test_a_16_pixel_patch_counts_anywhere_and_sensor_noise_does_not(height, widt
     first, second = (noisy(scene(height, width), random) for _ in range(2))
     corners = [(y, x) for y in (0, height - 16) for x in (0, width - 16)]
     for y, x in [*corners, *random.integers(0, (height - 15, width - 15), (12, 2))]:
-        stillness, changed = Stillness(), second.copy()
+        gate, changed = MotionGate(), second.copy()
         changed[y : y + 16, x : x + 16, random.integers(3)] += 40
-        assert [stillness.unchanged(picture, 0) for picture in (first, second, changed)] == [False, True, False]
+        assert [gate.unchanged(picture, 0) for picture in (first, second, changed)] == [False, True, False]
 
 
 def test_slow_changes_add_up():
-    stillness, picture = Stillness(), scene(120, 160)
-    assert [stillness.unchanged(picture + step, 0) for step in range(7)] == [False, True, True] * 2 + [False]
+    gate, picture = MotionGate(), scene(120, 160)
+    assert [gate.unchanged(picture + step, 0) for step in range(7)] == [False, True, True] * 2 + [False]
 
 
 @pytest.mark.parametrize("reuse, computed", [(True, [0, 4, 8]), (False, list(range(10)))])
@@ -43,6 +43,6 @@ def test_an_answer_is_reused_for_half_a_second_at_most_unless_switched_off(expor
 def test_a_part_counts_in_the_dark_too():
     empty, *_ = belt_frames([EMPTY], lambda _: 0.07)
     for part in ("nut", "bolt", "spring", "bracket", "key"):
-        stillness, with_part = Stillness(), list(belt_frames([part], lambda _: 0.07))[12]
-        stillness.unchanged(empty.picture, 0)
-        assert not stillness.unchanged(with_part.picture, 0.1), part
+        gate, with_part = MotionGate(), list(belt_frames([part], lambda _: 0.07))[12]
+        gate.unchanged(empty.picture, 0)
+        assert not gate.unchanged(with_part.picture, 0.1), part

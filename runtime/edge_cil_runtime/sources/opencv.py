@@ -4,8 +4,6 @@ import os
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from edge_cil_runtime.errors import EdgeCilError, require
 
 
@@ -22,17 +20,6 @@ def opencv() -> Any:
 
 def frame_pixels(capture: Any) -> float:
     return capture.get(opencv().CAP_PROP_FRAME_WIDTH) * capture.get(opencv().CAP_PROP_FRAME_HEIGHT)
-
-
-def halved(picture: np.ndarray, least_side: int, most_times: int = 8) -> np.ndarray:
-    """Averaged down while its sides stay at least this long. Halvings are much faster than any other resize."""
-    for _ in range(most_times):
-        height, width = picture.shape[0] // 2, picture.shape[1] // 2
-        if min(height, width) < least_side:
-            break
-        cv2 = opencv()
-        picture = cv2.resize(picture[: 2 * height, : 2 * width], (width, height), interpolation=cv2.INTER_AREA)
-    return picture
 
 
 def file_name(path: str | os.PathLike[str]) -> str:

@@ -5,8 +5,8 @@ from contextlib import suppress
 import pytest
 
 from edge_cil import EdgeCilError
-from edge_cil_runtime.stream.cameras import open_camera
-from edge_cil_runtime.stream.opencv import opencv
+from edge_cil_runtime.sources.cameras import open_camera
+from edge_cil_runtime.sources.opencv import opencv
 from tests.conftest import cli
 from tests.rig import FFMPEG, MEDIAMTX, QUIET, Command, RtspCamera, free_port, http, until
 

@@ -1,18 +1,19 @@
-"""Frames as a camera gives them: on the clock, and only the newest."""
+"""Frames as a camera gives them: on the clock, and only the newest one."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from threading import Condition, Event, Thread
 from time import perf_counter
 
-from edge_cil_runtime.stream.frames import Frame, Notice
+from edge_cil_runtime.events import Event
+from edge_cil_runtime.sources.frames import Frame
 
-POLL = 0.1  # seconds between looks at `stop`
+POLL = 0.1  # seconds between checks of `stop`
 RELEASE_WAIT = 1.0  # seconds for the reader to give the camera back
 
 
-def paced(items: Iterator[Frame | Notice], stop: Event) -> Iterator[Frame | Notice]:
+def paced(items: Iterator[Frame | Event], stop: threading.Event) -> Iterator[Frame | Event]:
     started = perf_counter()
     for item in items:
         if isinstance(item, Frame):
@@ -23,18 +24,18 @@ def paced(items: Iterator[Frame | Notice], stop: Event) -> Iterator[Frame | Noti
 
 
 def newest(
-    items: Iterator[Frame | Notice], stop: Event, get_ready: Callable[[], object] = lambda: None
-) -> Iterator[Frame | Notice]:
-    """Read on a thread of its own. Whatever comes next replaces a frame that is still waiting.
+    items: Iterator[Frame | Event], stop: threading.Event, get_ready: Callable[[], object] = lambda: None
+) -> Iterator[Frame | Event]:
+    """Read on a separate thread, where each new item replaces a frame that is still waiting.
 
-    `get_ready` is called once something has come and before it is taken, so a frame does not age while that waits.
+    `get_ready` is called after an item has arrived and before it is taken, so a frame does not age during that call.
     """
-    waiting: deque[Frame | Notice | BaseException | None] = deque(maxlen=100)
-    arrived = Condition()
+    waiting: deque[Frame | Event | BaseException | None] = deque(maxlen=100)
+    arrived = threading.Condition()
 
-    def offer(item: Frame | Notice | BaseException | None) -> None:
+    def offer(item: Frame | Event | BaseException | None) -> None:
         with arrived:
-            if isinstance(item, Frame | dict) and waiting and isinstance(waiting[-1], Frame):
+            if isinstance(item, Frame | Event) and waiting and isinstance(waiting[-1], Frame):
                 waiting.pop()
             waiting.append(item)
             arrived.notify()
@@ -47,7 +48,7 @@ def newest(
         except Exception as error:
             offer(error)
 
-    reader = Thread(target=read, name="reader", daemon=True)
+    reader = threading.Thread(target=read, name="reader", daemon=True)
     reader.start()
     try:
         while not stop.is_set():

@@ -1,6 +1,6 @@
 import pytest
 
-from edge_cil_runtime.stream.redaction import redact
+from edge_cil_runtime.sources.redaction import redact
 
 
 @pytest.mark.parametrize("password", ["hunter2", "hun@ter2", "hun/ter2#?", "hun ter2", "hun:key=ter2"])

@@ -1,0 +1,1 @@
+"""The path from a source's frames to results."""

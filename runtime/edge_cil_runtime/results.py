@@ -1,0 +1,117 @@
+"""What users and sinks get for a photo or a frame."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import numpy as np
+
+from edge_cil_runtime.classify.classifier import Answer
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.images import ImageLike, open_image
+from edge_cil_runtime.sources.frames import Region
+
+
+@dataclass(frozen=True)
+class Candidate:
+    label: str
+    confidence: float
+
+
+@dataclass(frozen=True)
+class Record:
+    """The fields that are written as JSON."""
+
+    source: str
+    label: str | None  # None means unknown
+    confidence: float  # the probability that the first of `top` is right, given that the thing is known
+    top: list[Candidate]
+    familiarity: float  # 1 is like the class's own photos, and below 0.5 is unknown
+    passes: int  # of the backbone; 0 means that the previous frame's answer was reused
+    latency_ms: float
+    revision: int
+    missed: bool | None = None  # whether it overran the budget, if there is one
+    # Only a stream's records have the rest.
+    timestamp: str | None = None
+    camera: str | None = None
+    frame: int | None = None
+    time: float | None = None
+    age_ms: float | None = None
+    drift: float | None = None
+    adaptation: str | None = None
+    corrected: bool | None = None
+
+    def to_dict(self, stream_fields: bool = True) -> dict[str, Any]:
+        """Give the record as plain values, without the fields that do not apply.
+
+        Args:
+            stream_fields: False leaves out the fields that only a stream has, such as `frame`.
+
+        Returns:
+            What `--json` and `--jsonl` write.
+
+        Example:
+            >>> json.dumps(model.predict("apple.jpg").to_dict())
+        """
+        names = [spec.name for spec in fields(Record)]
+        values = {name: getattr(self, name) for name in (names if stream_fields else names[: names.index("timestamp")])}
+        values["top"] = [dict(vars(candidate)) for candidate in self.top]
+        return {name: value for name, value in values.items() if value is not None or name == "label"}
+
+    def describe(self) -> str:
+        """Give the label and its confidence, with a tab between them."""
+        if self.label is not None:
+            return f"{self.label}\t{self.confidence:.0%}"
+        return "unknown" + (f"\t(nearest: {self.top[0].label})" if self.top else "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Record):
+    """The answer to one photo or frame. It has a record's fields, and can give its picture.
+
+    Example:
+        >>> result = model.predict("apple.jpg")
+        >>> result.label, result.confidence
+        ('apple', 0.98)
+    """
+
+    answer: Answer = field(compare=False, repr=False)  # this picture's own, before smoothing
+    image: ImageLike | None = field(default=None, compare=False, repr=False)  # as it came, if it is kept
+    region: Region | None = field(default=None, compare=False, repr=False)  # the part that the model saw
+    captured: float = field(default=0.0, compare=False, repr=False)  # on the clock of `perf_counter`
+
+    @classmethod
+    def of(cls, answer: Answer, source: str, top_k: int, seconds: float, budget: float | None, **rest: Any) -> "Result":
+        return cls(
+            source=source,
+            latency_ms=round(1000 * seconds, 3),
+            revision=answer.revision,
+            missed=None if budget is None else seconds > budget,
+            answer=answer,
+            **{"passes": answer.passes, **_verdict(answer, top_k), **rest},
+        )
+
+    def saying(self, answer: Answer) -> "Result":
+        """Return this frame's result with another answer's label and scores."""
+        return replace(self, **_verdict(answer, len(self.top)))
+
+    def picture(self) -> np.ndarray:
+        """Give the whole picture that was answered, upright and uncorrected.
+
+        Returns:
+            An RGB array of shape (height, width, 3).
+
+        Example:
+            >>> for result in model.stream("belt.mp4", pictures=True):
+            ...     if result.label is None:
+            ...         Image.fromarray(result.picture()).save(f"{result.frame}.png")
+        """
+        if self.image is None:
+            raise EdgeCilError("this frame's picture was not kept; ask for it with: model.stream(..., pictures=True)")
+        return np.asarray(open_image(self.image))
+
+
+def _verdict(answer: Answer, top_k: int) -> dict[str, Any]:
+    best = np.argsort(-answer.probabilities, kind="stable")[:top_k]
+    top = [Candidate(answer.names[index], float(answer.probabilities[index])) for index in best]
+    confidence = top[0].confidence if top else 0.0
+    return {"label": answer.label, "confidence": confidence, "top": top, "familiarity": round(answer.familiarity, 4)}

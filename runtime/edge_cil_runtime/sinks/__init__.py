@@ -1,0 +1,1 @@
+"""Where a pipeline sends its results and events."""

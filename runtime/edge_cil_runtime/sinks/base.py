@@ -1,0 +1,82 @@
+"""What a pipeline asks of an output, and a wrapper that keeps a slow one from holding up frames."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from queue import SimpleQueue
+from typing import Any
+
+from edge_cil_runtime.events import Emit, Event
+from edge_cil_runtime.results import Result
+
+CLOSE_WAIT = 5.0  # seconds for which a stalled sink may hold up the end of a live run
+
+
+class Sink:
+    """Its methods must return quickly. Wrap a slow sink in `Background`."""
+
+    needs_pictures = False  # if no sink does, a frame's picture is freed as soon as it has been shrunk
+
+    def on_result(self, result: Result) -> None:
+        """This is called on the pipeline's thread."""
+
+    def on_event(self, event: Event) -> None:
+        """This is called on any thread."""
+
+    def close(self) -> None:
+        pass
+
+
+class Background(Sink):
+    """Runs a sink on a thread of its own.
+
+    Behind a live source, it drops results beyond its backlog and keeps going after an error. Behind a file, it makes
+    the pipeline wait, and stops it at the first error.
+    """
+
+    def __init__(self, sink: Sink, live: bool, backlog: int, emit: Emit = lambda _: None) -> None:
+        self._sink, self._live, self._backlog, self._emit = sink, live, backlog, emit
+        self.needs_pictures = sink.needs_pictures
+        self._items: SimpleQueue[Result | Event | None] = SimpleQueue()
+        self._room = threading.Semaphore(backlog)
+        self._error: Exception | None = None
+        self._dropping = False
+        self._thread = threading.Thread(target=self._drain, name=type(sink).__name__, daemon=True)
+        self._thread.start()
+
+    def on_result(self, result: Result) -> None:
+        if self._error and (not self._live or isinstance(self._error, BrokenPipeError)):
+            raise self._error
+        if self._room.acquire(blocking=not self._live):
+            self._items.put(result if self.needs_pictures else replace(result, image=None))
+        elif not self._dropping:
+            self._dropping = True
+            self._emit(Event("sink_behind", f"{self._thread.name} is behind, and drops frames"))
+
+    def on_event(self, event: Event) -> None:
+        # An event never waits for room, because this sink's own thread may be the one that sends it.
+        if not self._live or self._items.qsize() < 2 * self._backlog:
+            self._items.put(event)
+
+    def close(self) -> None:
+        self._items.put(None)
+        self._thread.join(CLOSE_WAIT if self._live else None)
+        if self._error:
+            raise self._error
+
+    def _drain(self) -> None:
+        while item := self._items.get():
+            if isinstance(item, Event):
+                self._guarded(self._sink.on_event, item)
+            else:
+                self._guarded(self._sink.on_result, item)
+                self._room.release()
+        self._guarded(self._sink.close)
+
+    def _guarded(self, call: Callable[..., None], *arguments: Any) -> None:
+        try:
+            call(*arguments)
+        except Exception as error:  # the pipeline's thread raises it, at the latest when it closes this sink
+            first, self._error = self._error is None, error
+            if first and self._live:
+                self._emit(Event("sink_failed", str(error)))

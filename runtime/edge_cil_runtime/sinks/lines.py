@@ -1,0 +1,69 @@
+"""Results as lines of text, in a file or on standard output."""
+
+import json
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.events import Event
+from edge_cil_runtime.results import Result
+from edge_cil_runtime.sinks.base import Sink
+
+
+class Lines(Sink):
+    """A file, or "-" for standard output, that only ever holds whole lines."""
+
+    def __init__(self, path: str, append: bool = False) -> None:
+        to_file = path != "-"
+        self._name = path if to_file else "standard output"
+        # Old content goes only at the first write, so that a run that is refused leaves it as it was.
+        self._has_old_content = to_file and not append and os.path.isfile(path)
+        if to_file:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+        # Unbuffered, so that a line is out as soon as it is written, and a full disk does not fail again at the end.
+        target, mode = (path, "ab") if to_file else (sys.stdout.fileno(), "wb")
+        self._file = open(target, mode, 0, closefd=to_file)  # noqa: SIM115
+
+    def write(self, text: str) -> None:
+        if self._has_old_content:
+            self._has_old_content = False
+            self._file.truncate(0)
+        line, written = text.encode(errors="backslashreplace") + b"\n", 0
+        try:
+            while written < len(line):
+                written += self._file.write(line[written:])
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            if written:
+                with suppress(OSError):
+                    self._file.truncate(self._file.seek(-written, os.SEEK_CUR))
+            raise EdgeCilError(f"cannot write {self._name}: {error.strerror}") from error
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class JsonLines(Lines):
+    def on_result(self, result: Result) -> None:
+        self.write(json.dumps(result.to_dict()))
+
+    def on_event(self, event: Event) -> None:
+        self.write(json.dumps(event.to_dict()))
+
+
+class Labels(Lines):
+    """Each photo's label, or each change of a video's label, on standard output."""
+
+    def __init__(self, photos: bool) -> None:
+        super().__init__("-")
+        self._photos = photos
+        self._label: object = object()
+        self._print = print if sys.stdout.isatty() else self.write  # on a terminal, print goes above the status line
+
+    def on_result(self, result: Result) -> None:
+        if self._photos or result.label != self._label:
+            self._print(f"{result.source if self._photos else f'{result.time:.2f} s'}\t{result.describe()}")
+        self._label = result.label

@@ -1,1 +1,0 @@
-"""Sources of frames, the frame loop and its sinks."""
