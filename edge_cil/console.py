@@ -12,7 +12,7 @@ console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_
 
 @contextmanager
 def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
-    """A bar with the time left, or where there is no terminal, a line at each tenth."""
+    """Show a bar with the time left. Without a terminal, print a line at every 10% instead."""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False

@@ -12,7 +12,9 @@ PathLike = str | os.PathLike[str]
 @dataclass(frozen=True)
 class EvalSettings(Settings):
     corruption: str | None = setting(None, "NAME[:SEVERITY], such as gaussian_noise:3. Mix several with +.")
-    order: Literal["shuffled", "sorted"] = setting("shuffled", "Sorted shows the images class by class.")
+    order: Literal["shuffled", "sorted"] = setting(
+        "shuffled", "The order of the images. sorted shows them class by class."
+    )
     adapt: AdaptMode = setting("off", "Test-time adaptation.")
     realtime: bool = setting(False, "Play the images at --fps, and drop those that come while one is answered.")
     fps: float = setting(StreamSettings.fps, "The camera's rate for --realtime.", least=0.001, most=10_000)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from edge_cil.benchmark.cache import CachedWorker, shown_picture
-from edge_cil.benchmark.settings import Trial
+from edge_cil.benchmark.settings import Condition
 from edge_cil.console import progress
 from edge_cil.evaluation import cost
 from edge_cil_runtime.backends import cpu_name
@@ -29,44 +29,46 @@ HEAD_BATCH = 2048
 
 
 def answer_in_batches(
-    classifier: Classifier, worker: CachedWorker, paths: Sequence[Path], trial: Trial
+    classifier: Classifier, worker: CachedWorker, paths: Sequence[Path], condition: Condition
 ) -> list[Answer]:
     """Ask which adapters each image needs, run each adapter on all of its images at once, and ask again."""
     with progress("testing", len(paths)) as advance:
-        first = worker.embed_test(paths, classifier.first_adapter, trial.corruption, advance)
+        first = worker.embed_test(paths, classifier.first_adapter, condition.corruption, advance)
     logits = np.concatenate([classifier.head.logits(np.stack(batch)) for batch in batched(first, HEAD_BATCH)])
     features = list(map(Features, first, logits))
     while True:
         wanted = defaultdict(list)
         for row, one in enumerate(features):
-            for key in classifier.adapters_needed(one, trial.top_k):
+            for key in classifier.adapters_needed(one, condition.top_k):
                 wanted[key].append(row)
         if not wanted:
-            return [classifier.answer(one, trial.top_k) for one in features]
+            return [classifier.answer(one, condition.top_k) for one in features]
         with progress("testing adapters", sum(map(len, wanted.values()))) as advance:
             for key, rows in wanted.items():
                 own = [paths[row] for row in rows]
-                embeddings = worker.embed_test(own, classifier.adapters[key], trial.corruption, advance)
+                embeddings = worker.embed_test(own, classifier.adapters[key], condition.corruption, advance)
                 for row, embedding in zip(rows, embeddings, strict=True):
                     features[row] = features[row].with_adapted(key, embedding)
 
 
-def answer_as_stream(model: StreamingModel, paths: Sequence[Path], trial: Trial) -> list[Answer]:
+def answer_as_stream(model: StreamingModel, paths: Sequence[Path], condition: Condition) -> list[Answer]:
     answers = []
     with progress("testing", len(paths)) as advance:
         # An adaptation gets the frames one at a time, as in `eval`.
-        for result in _stream(model, _pictures(model, paths, trial), trial, one_at_a_time=trial.adapt != "off"):
+        for result in _stream(
+            model, _pictures(model, paths, condition), condition, one_at_a_time=condition.adapt != "off"
+        ):
             answers.append(result.answer)
             advance(1)
     return answers
 
 
-def measure_latency(model: StreamingModel, paths: Sequence[Path], trial: Trial) -> dict[str, Any]:
+def measure_latency(model: StreamingModel, paths: Sequence[Path], condition: Condition) -> dict[str, Any]:
     """Time one image at a time, from file to label. The rate also counts what an adaptation does between answers."""
-    pictures = list(_pictures(model, paths, trial))
+    pictures = list(_pictures(model, paths, condition))
     for picture in pictures[:WARM_UP_IMAGES]:
         model.predict(picture)
-    stream = _stream(model, pictures, trial, one_at_a_time=True)
+    stream = _stream(model, pictures, condition, one_at_a_time=True)
     started = perf_counter()
     results = list(stream)
     seconds, encoder = perf_counter() - started, model.snapshot.encoder
@@ -88,14 +90,16 @@ def _device(backend: str) -> str:
     return torch.cuda.get_device_name() if on_gpu else f"{cores()} cores of {cpu_name()}"
 
 
-def _pictures(model: StreamingModel, paths: Sequence[Path], trial: Trial) -> Iterator[ImageLike]:
+def _pictures(model: StreamingModel, paths: Sequence[Path], condition: Condition) -> Iterator[ImageLike]:
     preprocessing = model.classifier.manifest.network.preprocessing
-    return (shown_picture(path, preprocessing, trial.corruption) for path in paths)
+    return (shown_picture(path, preprocessing, condition.corruption) for path in paths)
 
 
-def _stream(model: StreamingModel, pictures: Iterable[ImageLike], trial: Trial, one_at_a_time: bool) -> Pipeline:
+def _stream(
+    model: StreamingModel, pictures: Iterable[ImageLike], condition: Condition, one_at_a_time: bool
+) -> Pipeline:
     def read(_: Event) -> Iterator[Frame]:
         return (Frame("test", index, index / StreamSettings.fps, picture) for index, picture in enumerate(pictures))
 
     source = Source("test", "folder", StreamSettings.fps, read)
-    return model.stream(source, plastic=trial.plastic, one_at_a_time=one_at_a_time, adapt=trial.adapt)
+    return model.stream(source, plastic=condition.plastic, one_at_a_time=one_at_a_time, adapt=condition.adapt)

@@ -1,4 +1,4 @@
-"""Training's heavy jobs, each done once. Results are named by all that they depend on, and processes may share them."""
+"""A cache of embeddings and adapters. Each is keyed on everything that it depends on, so processes can share it."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -24,9 +24,9 @@ from edge_cil_runtime.model.manifest import Network, Preprocessing, digest_of
 from edge_cil_runtime.model.store import Arrays, Store, serialise
 from edge_cil_runtime.threads import batched
 
-SHARD = 4096  # images in a file, and so the most that a stopped run loses
-KEPT_PICTURES = 10_000  # test pictures held decoded for the next adapter: 1.5 GB at 224 px
-NOT_OF_AN_ADAPTER = {"tasks", "method", "backbone", "first_adapter", "blocks"}  # the network has the last
+SHARD = 4096  # images in one cache file; a stopped run loses at most this many
+KEPT_PICTURES = 10_000  # decoded test pictures that are kept for the next adapter, which is 1.5 GB at 224 px
+NOT_OF_AN_ADAPTER = {"tasks", "method", "backbone", "first_adapter", "blocks"}  # the network's key covers blocks
 
 
 def key_of(*parts: object) -> str:
@@ -34,12 +34,12 @@ def key_of(*parts: object) -> str:
 
 
 def shown_picture(path: Path, preprocessing: Preprocessing, corruption: str | None) -> ImageLike:
-    """A test image, corrupted as `eval` does it."""
+    """Return a test image, corrupted as `eval` corrupts it."""
     return path if corruption is None else corrupted_picture(path, preprocessing, parse_corruption(corruption))
 
 
-class Shelf:
-    """Arrays by key, in a folder of files that never change. A damaged file only costs its work again."""
+class ArrayCache:
+    """Arrays by key, in a folder of files that never change. A damaged file's arrays are computed again."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -59,11 +59,11 @@ class CachedWorker(Worker):
     def __init__(self, folder: Path, keys: FileKeys, network: Network, weights: Arrays, norms: np.ndarray) -> None:
         super().__init__(network, weights, norms)
         self.keys = keys
-        self._shelf = lru_cache(None)(lambda kind, key: Shelf(folder / kind / key))
+        self._cache = lru_cache(None)(lambda kind, key: ArrayCache(folder / kind / key))
         self._test_pixels = lru_cache(KEPT_PICTURES)(partial(_test_pixels, network.preprocessing))
 
     def identify(self, paths: Sequence[Path], advance: Advance) -> list[Identity | EdgeCilError]:
-        ids, looks = (self._shelf(kind, key_of(self.network.preprocessing.digest())) for kind in ("ids", "looks"))
+        ids, looks = (self._cache(kind, key_of(self.network.preprocessing.digest())) for kind in ("ids", "looks"))
         new = [path for path in paths if self.keys[path] not in ids.rows]
         advance(len(paths) - len(new))
         found = dict(zip(new, super().identify(new, advance), strict=True))
@@ -91,28 +91,32 @@ class CachedWorker(Worker):
     ) -> np.ndarray:
         recipe = {name: value for name, value in asdict(settings).items() if name not in NOT_OF_AN_ADAPTER}
         key = key_of(self.network.digest(), recipe, seed, [self.keys[path] for path in paths], labels)
-        shelf = self._shelf("adapters", key)
-        if key in shelf.rows:
+        cache = self._cache("adapters", key)
+        if key in cache.rows:
             advance(settings.epochs * len(paths))
         else:
-            shelf.put([key], super().train(paths, labels, settings, seed, advance)[None])
-        return shelf.rows[key]
+            cache.put([key], super().train(paths, labels, settings, seed, advance)[None])
+        return cache.rows[key]
 
-    def _embeddings(self, kind: str, adapter: np.ndarray | None, corruption: str | None = None) -> Shelf:
-        """The frozen backbone's do not depend on the form of the adapters, so every method shares them."""
+    def _embeddings(self, kind: str, adapter: np.ndarray | None, corruption: str | None = None) -> ArrayCache:
+        """The frozen backbone's embeddings do not depend on the adapters, so every method shares them."""
         backbone, tuned = self.network.backbone, None
         if adapter is not None:
             tuned = self.network.tuning, Store.name_of({"adapter": adapter})
-        return self._shelf(kind, key_of(backbone.digest(), self.network.preprocessing.digest(), tuned, corruption))
+        return self._cache(kind, key_of(backbone.digest(), self.network.preprocessing.digest(), tuned, corruption))
 
     def _fill(
-        self, shelf: Shelf, paths: Sequence[Path], compute: Callable[[Sequence[Path]], np.ndarray], advance: Advance
+        self,
+        cache: ArrayCache,
+        paths: Sequence[Path],
+        compute: Callable[[Sequence[Path]], np.ndarray],
+        advance: Advance,
     ) -> np.ndarray:
-        new = {self.keys[path]: path for path in paths if self.keys[path] not in shelf.rows}
+        new = {self.keys[path]: path for path in paths if self.keys[path] not in cache.rows}
         advance(len(paths) - len(new))
         for keys in batched(new, SHARD):
-            shelf.put(keys, compute([new[key] for key in keys]))
-        return np.stack([shelf.rows[self.keys[path]] for path in paths])
+            cache.put(keys, compute([new[key] for key in keys]))
+        return np.stack([cache.rows[self.keys[path]] for path in paths])
 
 
 def _test_pixels(preprocessing: Preprocessing, corruption: str | None, path: Path) -> np.ndarray:

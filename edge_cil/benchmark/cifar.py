@@ -13,7 +13,7 @@ from edge_cil_runtime.errors import EdgeCilError
 
 
 def download_cifar100(folder: Path) -> None:
-    """The folder appears whole or not at all, and one that exists is left as it is."""
+    """The folder appears only once it is complete. An existing folder is left as it is."""
     if folder.exists() and any(folder.iterdir()):
         return
     folder.parent.mkdir(parents=True, exist_ok=True)

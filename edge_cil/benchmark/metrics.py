@@ -27,7 +27,7 @@ def score_stage(tasks: Tasks, truth: Sequence[str], answered: Sequence[str]) -> 
 
 
 def summarise(stages: Sequence[Stage]) -> dict[str, Any]:
-    """Of a run that was tested after every task, or only after its last."""
+    """Summarise a run that was tested after every task, or only after its last."""
     matrix = [stage["on_tasks"] for stage in stages]
     complete = len(matrix) == len(matrix[-1])
     old = range(len(matrix) - 1 if complete else 0)
@@ -47,7 +47,7 @@ def summarise(stages: Sequence[Stage]) -> dict[str, Any]:
 
 
 def diagnose(tasks: Tasks, truth: Sequence[str], answered: Sequence[str]) -> dict[str, Any]:
-    """DPTA's figure 9, and the mistakes, from the most frequent."""
+    """Compute the measures of DPTA's figure 9, and list the mistakes, most frequent first."""
     right_task = task_numbers(tasks, truth) == task_numbers(tasks, answered)
     mistakes = Counter((real, answer) for real, answer in zip(truth, answered, strict=True) if real != answer)
     return {
@@ -61,7 +61,7 @@ def diagnose(tasks: Tasks, truth: Sequence[str], answered: Sequence[str]) -> dic
 
 
 def prototype_similarity(means: Sequence[np.ndarray]) -> dict[str, float] | None:
-    """DPTA's equations 18 to 20. High values mean that the prototypes have collapsed."""
+    """Compute DPTA's equations 18 to 20. High values mean that the prototypes have collapsed."""
     if len(means) < 2:
         return None
     prototypes = unit(np.stack(means))
@@ -71,7 +71,7 @@ def prototype_similarity(means: Sequence[np.ndarray]) -> dict[str, float] | None
 
 
 def tsne(classes: Sequence[np.ndarray]) -> list[list[float]]:
-    """[class, x, y] for some embeddings of the first classes."""
+    """Return [class, x, y] for some embeddings of the first classes."""
     shown = [unit(own[:TSNE_PHOTOS]) for own in classes[:TSNE_CLASSES]]
     labels = [label for label, own in enumerate(shown) for _ in own]
     if len(labels) < 4:

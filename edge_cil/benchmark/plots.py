@@ -1,4 +1,4 @@
-"""The report's figures, as SVG. No class name is drawn, so none can be mistaken for mathematics or lack a font."""
+"""The report's figures, as SVG. They show no class names, which could be read as mathematics or lack a font."""
 
 import io
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ def accuracy_against_latency(runs: Sequence[Run]) -> bytes:
 
 
 def confusions(run: Run) -> bytes:
-    """A point for each kind of mistake. Those between the lines that cross the diagonal are within a task."""
+    """Plot a point for each pair of confused classes. Points in the squares on the diagonal are within a task."""
     axes, count = _axes("answered class, in the order learned", "true class", (4.4, 4.4)), len(run["class_order"])
     place = {name: index for index, name in enumerate(run["class_order"])}
     rows, columns, images = np.array([(place[real], place[answer], n) for real, answer, n in run["confusions"]]).T

@@ -20,7 +20,7 @@ Tasks = list[list[str]]
 
 
 class FileKeys(dict[Path, str]):
-    """Digests of files' content, which name them alike on every machine and wherever they lie."""
+    """Digests of the files' content, which identify them on any machine and at any path."""
 
     def __missing__(self, path: Path) -> str:
         self[path] = digest_of(path.read_bytes())
@@ -40,7 +40,7 @@ class Data:
 
 
 def read_data(arguments: Sequence[str], settings: ProtocolSettings) -> Data:
-    """Each argument is DATA, or DATA:N for its first N classes. Of several, class names begin with their DATA's."""
+    """Each argument is DATA, or DATA:N for its first N classes. With several, a class name starts with its DATA."""
     data = Data()
     for argument in arguments:
         source, count = _parse(argument)
@@ -91,13 +91,15 @@ def _parse(argument: str) -> tuple[str, int | None]:
 def _split(train: list[Path], test: list[Path], holdout: float, keys: FileKeys) -> tuple[list[Path], list[Path]]:
     if not holdout:
         return train, test
-    distinct = sorted({keys[path]: path for path in train}.values(), key=keys.__getitem__)  # a copy would leak
+    distinct = sorted(
+        {keys[path]: path for path in train}.values(), key=keys.__getitem__
+    )  # a duplicate must not land in both splits
     kept = max(1, len(distinct) - max(1, round(holdout * len(distinct))))
     return distinct[:kept], distinct[kept:]
 
 
 def _part(paths: list[Path], share: float, keys: FileKeys) -> list[Path]:
-    """The same for every seed, and a larger share holds a smaller one."""
+    """Choose the same images for every seed. A larger fraction includes a smaller one."""
     return sorted(sorted(paths, key=keys.__getitem__)[: max(1, round(share * len(paths)))])
 
 

@@ -1,4 +1,4 @@
-"""`benchmark`: every method, seed and trial that was asked for, and the files that report them."""
+"""`benchmark`: every method, seed and condition that was asked for, and the files that report them."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from edge_cil.benchmark.experiment import Experiment
 from edge_cil.benchmark.presets import PRESETS, Preset
 from edge_cil.benchmark.protocol import plan_tasks, read_data
 from edge_cil.benchmark.report import write_reports
-from edge_cil.benchmark.settings import PAPERS_SEED, BenchmarkSettings, ProtocolSettings, Trial
+from edge_cil.benchmark.settings import PAPERS_SEED, BenchmarkSettings, Condition, ProtocolSettings
 from edge_cil.benchmark.table import average_seeds
 from edge_cil.corruptions import parse_corruption
 from edge_cil.training.backbone import load_pretrained
@@ -27,7 +27,7 @@ CLEAN = "none"
 
 @dataclass(frozen=True)
 class Request:
-    """Only what the user gave. Each combination of the lists is a run, and an empty list is its default."""
+    """The options that the user gave. Each combination of the lists is a run; an empty list means the default."""
 
     data: Sequence[str]
     preset: str | None = None
@@ -49,7 +49,7 @@ def benchmark(request: Request, settings: BenchmarkSettings) -> dict[str, Any]:
     preset = PRESETS[request.preset] if request.preset else None
     protocol = ProtocolSettings(**{**(preset.protocol if preset else {}), **request.protocol})
     methods = request.methods or [preset.method if preset else TrainSettings.method]
-    trials = {method: _trials(request, method, preset) for method in methods}
+    conditions = {method: _conditions(request, method, preset) for method in methods}
     recipes = [
         resolve_settings(
             {**request.training, "method": method, "seed": seed, "tasks": 1},
@@ -67,11 +67,13 @@ def benchmark(request: Request, settings: BenchmarkSettings) -> dict[str, Any]:
         log.info("%s with seed %d, in %s", recipe.method, recipe.seed, experiment.folder)
         images = [sum(len(split[name]) for name in experiment.names) for split in (data.train, data.test)]
         training = asdict(recipe) | {"backbone": pretrained.backbone.name}
-        for trial, results in zip(trials[recipe.method], experiment.run(trials[recipe.method]), strict=True):
+        for condition, results in zip(
+            conditions[recipe.method], experiment.run(conditions[recipe.method]), strict=True
+        ):
             run = {
                 "method": recipe.method,
                 "seed": recipe.seed,
-                **asdict(trial),
+                **asdict(condition),
                 "class_order": experiment.names,
                 "task_sizes": [len(task) for task in tasks],
                 "train_images": images[0],
@@ -88,7 +90,7 @@ def benchmark(request: Request, settings: BenchmarkSettings) -> dict[str, Any]:
 
 
 def _check_backends(settings: BenchmarkSettings, recipe: TrainSettings) -> None:
-    """Now, because the first export follows hours of training."""
+    """Check this at the start, because the first export comes after hours of training."""
     for backend in {settings.backend, settings.latency_backend or "torch"} - {"torch"}:
         if recipe.tuning != "adapter":
             raise EdgeCilError(f"{recipe.tuning} runs on torch only, not on {backend}")
@@ -96,13 +98,13 @@ def _check_backends(settings: BenchmarkSettings, recipe: TrainSettings) -> None:
             require(backend, "tensorrt" if backend == "tensorrt" else "all")
 
 
-def _trials(request: Request, method: str, preset: Preset | None) -> list[Trial]:
+def _conditions(request: Request, method: str, preset: Preset | None) -> list[Condition]:
     plastic = PlasticSettings(**{**(preset.plastic if preset else {}), **request.plastic})
     corruptions = [None if name.lower() == CLEAN else name for name in request.corruptions or [CLEAN]]
     for corruption in filter(None, corruptions):
         parse_corruption(corruption)
     return [
-        Trial(adapt, order, top_k, corruption, plastic if adapt == "plastic" else None)
+        Condition(adapt, order, top_k, corruption, plastic if adapt == "plastic" else None)
         for adapt, order, top_k, corruption in product(
             request.adapts or [_own_adaptation(method)],
             request.orders or ["shuffled"],
@@ -117,7 +119,7 @@ def _own_adaptation(method: str) -> Any:
 
 
 def _published(preset: Preset, run: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The paper's figures for this method, and all in which this run differs from the paper's."""
+    """Return the paper's figures for this method, and every way in which this run differs from the paper's."""
     method, tuning = run["method"], run["training"]["tuning"]
     figures = preset.published.get(method if tuning == "adapter" else f"{method}+{tuning}")
     if figures is None:

@@ -6,16 +6,16 @@ from typing import Any
 
 Run = Mapping[str, Any]
 
-TRIAL = ("method", "adapt", "order", "top_k", "corruption")
+CONDITION = ("method", "adapt", "order", "top_k", "corruption")
 MEASURES = ("average", "final", "forgetting", "backward_transfer", "forward_transfer", "passes")
 DIAGNOSTICS = ("top_k_recall", "task_accuracy", "in_task_accuracy")
 
 
 def flatten(run: Run) -> dict[str, Any]:
-    """Every single figure of a run."""
+    """Flatten a run into its single figures."""
     latency, timed_on, published = (run[name] or {} for name in ("latency_ms", "timed_on", "published"))
     return {
-        **{name: run[name] for name in (*TRIAL, "seed", *MEASURES)},
+        **{name: run[name] for name in (*CONDITION, "seed", *MEASURES)},
         **{f"{name}_ms": latency.get(name) for name in ("mean", "p50", "p95", "p99")},
         "frames_per_second": run["frames_per_second"],
         **{f"published_{name}": published.get(name) for name in ("average", "final")},
@@ -33,19 +33,19 @@ def flatten(run: Run) -> dict[str, Any]:
 
 
 def label(run: Run, runs: Sequence[Run]) -> str:
-    """The method, and whatever else tells this run from the others."""
+    """Name a run by its method, and by whatever else distinguishes it from the others."""
     rivals = [other for other in runs if other["method"] == run["method"]]
-    varying = [name for name in (*TRIAL, "seed") if any(other.get(name) != run.get(name) for other in rivals)]
+    varying = [name for name in (*CONDITION, "seed") if any(other.get(name) != run.get(name) for other in rivals)]
     return ", ".join([run["method"], *(f"{name.replace('_', ' ')} {run[name] or 'none'}" for name in varying)])
 
 
 def average_seeds(runs: Sequence[Run]) -> list[dict[str, Any]]:
     groups: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
     for run in runs:
-        groups.setdefault(tuple(run[name] for name in TRIAL), []).append(flatten(run))
+        groups.setdefault(tuple(run[name] for name in CONDITION), []).append(flatten(run))
     summary = []
-    for trial, rows in groups.items():
-        averaged: dict[str, Any] = dict(zip(TRIAL, trial, strict=True), seeds=len(rows))
+    for condition, rows in groups.items():
+        averaged: dict[str, Any] = dict(zip(CONDITION, condition, strict=True), seeds=len(rows))
         for name in (*MEASURES, "mean_ms", "frames_per_second"):
             values = [row[name] for row in rows if row[name] is not None]
             averaged[name] = (
@@ -63,7 +63,7 @@ def results_table(runs: Sequence[Run]) -> tuple[list[str], list[list[object]]]:
 
 
 def table(runs: Sequence[Run], names: Sequence[str]) -> tuple[list[str], list[list[object]]]:
-    """Without the columns that no run has a value for."""
+    """Leave out the columns for which no run has a value."""
     rows = [flatten(run) for run in runs]
     names = [name for name in names if any(row[name] is not None for row in rows)]
     headings = ["run", *(name.replace("_", " ") for name in names)]

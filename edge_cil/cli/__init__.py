@@ -20,7 +20,7 @@ class _Group(click.Group):
             return super().invoke(ctx)
         except EdgeCilError as error:
             message = str(error)
-        except BrokenPipeError:  # whoever read the output has had enough
+        except BrokenPipeError:  # the program that read the output has exited
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(0)
         except OSError as error:

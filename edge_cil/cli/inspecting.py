@@ -68,7 +68,7 @@ def profile(
 @click.argument("model", type=click.Path(), required=False)
 @json_option
 def doctor(model: str | None, as_json: bool) -> None:
-    """Check the installation, and prove MODEL on each backend that is here."""
+    """Check the installation, and test MODEL on each backend that is here."""
     from edge_cil.doctor.installation import check_installation
     from edge_cil.doctor.model import check_model
     from edge_cil.jetson import Jetson

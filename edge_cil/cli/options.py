@@ -24,7 +24,7 @@ class _Unsplit(click.types.StringParamType):
     envvar_list_splitter = "\n"  # by default, a repeatable option's variable is split at the spaces in a password
 
 
-# What some settings' options need beyond their type. Secrets may come from the environment, where `ps` shows none.
+# Extra arguments for some options. Secrets may come from the environment, so that `ps` does not show them.
 PARTICULARS: dict[str, dict[str, Any]] = {
     "web": {"is_flag": False, "flag_value": "8080", "metavar": "[[HOST:]PORT]"},
     "token": {"envvar": "EDGE_CIL_TOKEN", "show_envvar": True},
@@ -37,7 +37,7 @@ OUTPUTS = ("jsonl", "save-video", "save-uncertain", "web", "mqtt")  # a second o
 def settings_options(
     settings: type[Settings], into: str, prefix: str = "", only: tuple[str, ...] = ()
 ) -> Callable[[Command], Command]:
-    """An option for each field. The command gets those that the user gave, as a dict in the argument `into`."""
+    """Add an option for each field. The command gets those that the user gave, as a dict in the argument `into`."""
     specs = [spec for spec in fields(settings) if not only or spec.name in only]
 
     def decorate(command: Command) -> Command:

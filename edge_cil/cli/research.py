@@ -18,7 +18,7 @@ RECIPE = tuple(spec.name for spec in fields(TrainSettings) if spec.name not in (
 
 
 def _list_option(flag: str, into: str, kind: Any, help: str) -> Callable[[Command], Command]:
-    """It may be repeated, or hold several values between commas."""
+    """Make an option that may be repeated, or hold several values between commas."""
     choices = get_args(kind) or kind
     if isinstance(choices, tuple):
         kind, help = click.Choice(choices, case_sensitive=False), f"Any of {', '.join(choices)}.  {help}"
@@ -40,14 +40,14 @@ def _list_option(flag: str, into: str, kind: Any, help: str) -> Callable[[Comman
 )
 @_list_option("--method", "methods", Method, f"[default: the preset's, or {TrainSettings.method}]")
 @_list_option(
-    "--seed", "seeds", click.IntRange(0, 2**31), f"Of the class order and of training.  [default: {PAPERS_SEED}]"
+    "--seed", "seeds", click.IntRange(0, 2**31), f"Seeds the class order and training.  [default: {PAPERS_SEED}]"
 )
 @_list_option("--adapt", "adapts", AdaptMode, "[default: off; plastic for that method]")
 @_list_option("--order", "orders", ("shuffled", "sorted"), "[default: shuffled]")
 @_list_option(
-    "--top-k", "top_ks", click.IntRange(1), f"Candidates that adapters re-rank.  [default: {LoadSettings.top_k}]"
+    "--top-k", "top_ks", click.IntRange(1), f"How many classes the adapters re-rank.  [default: {LoadSettings.top_k}]"
 )
-@_list_option("--corruption", "corruptions", click.STRING, "Of the test images: NAME[:SEVERITY], or none.")
+@_list_option("--corruption", "corruptions", click.STRING, "Corrupt the test images by NAME[:SEVERITY], or none.")
 @click.option("--download", is_flag=True, help="First download CIFAR-100 into DATA, unless it is there.")
 @json_option
 @settings_options(ProtocolSettings, "protocol")

@@ -1,4 +1,4 @@
-"""Timing one backend, or the side-path. Each has a process of its own, so that its start-up and memory are its own."""
+"""Timing one backend, or the adaptation step. Each runs in a new process, to measure its start-up and memory."""
 
 import logging
 import pickle
@@ -49,7 +49,7 @@ class Span:
 
 @dataclass
 class Run:
-    """All that was recorded at one pace. The readings are from while it answered whole frames."""
+    """Everything that was recorded at one pace. The sensors were read while frames were being answered."""
 
     spans: list[Span] = field(default_factory=list)
     readings: list[tuple[float, Reading]] = field(default_factory=list)
@@ -183,7 +183,7 @@ def adapter_stage(count: int) -> str:
 
 
 def _ticks(seconds: float, period: float, fewest: int = FEWEST_SAMPLES) -> Iterator[None]:
-    """A tick each period, or at once after one that ran late."""
+    """Yield once every period, or at once after a tick that ran late."""
     end = perf_counter() + seconds
     for number in count():
         tick = perf_counter()
@@ -214,12 +214,12 @@ def _sensing(jetson: Jetson | None, run: Run) -> Iterator[None]:
 
 
 def _drawn() -> Generator[ImageLike, None, None]:
-    """Frames of 1280 x 720."""
+    """Yield drawn frames of 1280x720."""
     yield from cycle([picture[:180].repeat(4, axis=0).repeat(4, axis=1) for picture in probe_pictures(320)])
 
 
 def _captured(source: Source, name: str) -> Generator[ImageLike, None, None]:
-    """A file plays again when it ends."""
+    """Yield a source's pictures. A file starts again when it ends."""
     while True:
         for item in source.read(Event()):
             if not isinstance(item, Frame):

@@ -63,7 +63,7 @@ def _bars(backends: Sequence[dict[str, Any]]) -> str:
 
 
 def _lines(heading: str, series: Series, budget: float | None = None) -> str:
-    """Each series from its own start."""
+    """Plot each series against the time since its own start."""
     top = 1.1 * max(budget or 1e-3, *(value for points in series.values() for _, value in points))
     seconds = max(1e-3, *(points[-1][0] - points[0][0] for points in series.values()))
 

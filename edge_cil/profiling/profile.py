@@ -122,7 +122,7 @@ def _stages(run: Run) -> dict[str, dict[str, Any]]:
 
 
 def _fits(stages: dict[str, dict[str, Any]], budget_ms: float) -> dict[str, Any]:
-    """With every stage at its p99, at the camera's rate: a GPU that rests between frames slows down."""
+    """Assume each stage's p99 at the camera's rate, because a GPU slows down when it rests between frames."""
     spare = budget_ms - sum(stages[stage]["p99"] for stage in ("preprocess", "first pass", "scoring"))
     timed = takewhile(stages.__contains__, map(adapter_stage, count(1)))
     affordable = list(takewhile(lambda stage: stages[stage]["p99"] <= spare, timed))

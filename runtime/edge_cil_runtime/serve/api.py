@@ -63,7 +63,7 @@ class Freeze(Strict):
 
 
 class Json(JSONResponse):
-    """Written as the CLI writes it: in ASCII, so that a file name that is not UTF-8 passes too."""
+    """JSON in ASCII, as the command line writes it, so that a file name that is not UTF-8 can be sent too."""
 
     def render(self, content: Any) -> bytes:
         return json.dumps(content).encode()

@@ -1,4 +1,4 @@
-"""What stands in front of every request: who may ask, how much, and how many at once."""
+"""Middleware that checks each request's caller and size, and limits how many run at once."""
 
 import asyncio
 import hmac
@@ -13,9 +13,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 MIB = 2**20
 UPLOAD_BYTES = {"/api/predict": 32 * MIB, "/api/classes": 256 * MIB}
 OTHER_BYTES = MIB
-MAX_PENDING = 32  # uploads under way or waiting; other changes, and event streams, have as many places again
+MAX_PENDING = 32  # the limit for each of uploads, other changes and event streams
 SENDER_PATIENCE = 15.0  # seconds that a body may pause
-PAGE = {"/": "page.html", "/page.css": "page.css", "/page.js": "page.js"}  # these hold no data, so need no token
+PAGE = {"/": "page.html", "/page.css": "page.css", "/page.js": "page.js"}  # these hold no data, so they need no token
 HEADERS = [
     (b"cache-control", b"no-store"),
     (b"content-security-policy", b"default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'"),

@@ -117,7 +117,7 @@ async function listen() {
         const record = JSON.parse(data);
         if (kind === "status") showStatus(record);
         else if (kind === "answer") answers.push(record);
-        else toast(record.message, record.event.endsWith("_back") ? "good" : "doubt");
+        else toast(record.message, /^(camera_back|broker_back|correction_)/.test(record.event) ? "good" : "doubt");
       }
       if (answers.length && status.camera === "live") showFrames(answers);
     }

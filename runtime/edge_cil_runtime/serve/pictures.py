@@ -11,7 +11,7 @@ from edge_cil_runtime.images import open_image
 from edge_cil_runtime.results import Result
 
 PREVIEW_SIDE = 960
-PREVIEW_SHARE = 0.05  # of one core, however large the frames and however many watch
+PREVIEW_SHARE = 0.05  # the fraction of one core that previews may use, for any frame size and number of viewers
 
 
 def encode(image: Image.Image, kind: str, **options: Any) -> bytes:

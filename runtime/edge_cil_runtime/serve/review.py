@@ -1,4 +1,4 @@
-"""Unknown and doubtful frames that wait for a name, grouped by likeness. They are held in memory only."""
+"""Unknown and doubtful frames that wait for a name, grouped by similarity. They are held in memory only."""
 
 import threading
 from collections.abc import Collection, Sequence
@@ -81,11 +81,11 @@ class ReviewQueue(DoubtfulFrames):
             self._remove(ids, for_good)
 
     def _add(self, result: Result, direction: np.ndarray) -> None:
-        likeness = [project(direction, group.directions()).mean() for group in self._groups]
-        if likeness and max(likeness) >= ALIKE:
-            group = self._groups[int(np.argmax(likeness))]
+        similarity = [project(direction, group.directions()).mean() for group in self._groups]
+        if similarity and max(similarity) >= ALIKE:
+            group = self._groups[int(np.argmax(similarity))]
         else:
-            if len(self._groups) >= MAX_GROUPS:  # a passing hand makes way before a part that keeps coming
+            if len(self._groups) >= MAX_GROUPS:  # drop a passing hand before a part that keeps coming
                 self._groups.remove(min(self._groups, key=lambda one: (len(one.frames) > 2, one.last_seen)))
             self._groups.append(group := Group(next(self._ids)))
         group.sightings, group.last_seen = group.sightings + 1, result.frame or 0
