@@ -76,8 +76,11 @@ def _describe(report: "TeachReport") -> str:
     lines = [f"{report.name}: {verb} {counted(report.added, 'photo', 'photos')}{skipped}; {report.images} in all."]
     if report.also_in:
         lines.append(f"Some of its photos are also in: {', '.join(report.also_in)}. forget --photo removes one.")
-    if report.accuracy is not None:
-        lines.append(f"Of its photos, {report.accuracy:.0f}% are recognised from the others.")
+    for photo in report.suspects:
+        likeness = f"looks like {photo.looks_like}" if photo.looks_like else "is unlike the others"
+        lines.append(f"Suspect photo: {f'{photo.source} ({photo.id})' if photo.source else photo.id} {likeness}.")
+    if report.accuracy_range:
+        lines.append("Expect {}% to {}% of new photos to be recognised.".format(*report.accuracy_range))
     if report.confusions:
         nearest = f"Not likely to be confused; the nearest class is {report.confusions[0].name}."
         lines.append(f"Likely to be confused with: {', '.join(likely)}." if likely else nearest)

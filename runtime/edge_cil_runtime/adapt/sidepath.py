@@ -50,7 +50,8 @@ class SidePath:
         return torch.tensor(array, device=self.device)
 
     def head(self, classifier: Classifier) -> Head:
-        return Head(**{name: self.tensor(array) for name, array in classifier.head.to_arrays().items()})
+        tensors = {name: self.tensor(array) for name, array in classifier.head.to_arrays().items()}
+        return type(classifier.head)(**tensors)
 
     def learner(self) -> "Learner":
         return Learner(self)

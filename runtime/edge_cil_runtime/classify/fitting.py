@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -30,9 +31,15 @@ class Fit:
         """The [classes] numbers of photos."""
         return np.bincount(self.labels)
 
-    def by_class(self) -> list[np.ndarray]:
-        """Return each class's [photos, width] embeddings."""
-        return np.split(self.embeddings, np.cumsum(self.counts)[:-1])
+    @cached_property
+    def directions(self) -> np.ndarray:
+        """The [photos, width] embeddings, scaled to length 1."""
+        return unit(self.embeddings)
+
+    @cached_property
+    def means(self) -> np.ndarray:
+        """The [classes, width] means of the directions."""
+        return class_means(self.directions, self.labels, len(self.counts))
 
     def held_out(self, rows: np.ndarray) -> np.ndarray:
         """Return the [rows, classes] cosines of these photos, each under the head that was fitted without it."""
@@ -76,6 +83,13 @@ def fit_head(classes: Sequence[np.ndarray], whiten: bool, first_pass: bool = Tru
     head = whitened_head(means, scatter, len(labels) - len(classes)) if whiten else Head(unit(means))
     fit = Fit(head, embeddings, labels, folds, [without(fold) for fold in range(FOLDS)])
     return calibrate(_correct_for_class_size(fit) if whiten else fit, MAX_SCALE if first_pass else MAX_ADAPTED_SCALE)
+
+
+def whitened(fit: Fit) -> Fit:
+    """Return this fit if its head is whitened, else a whitened fit to the same photos."""
+    if fit.head.whitening is not None:
+        return fit
+    return fit_head(np.split(fit.embeddings, np.cumsum(fit.counts)[:-1]), whiten=True)
 
 
 def assign_folds(classes: Sequence[np.ndarray], by_similarity: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

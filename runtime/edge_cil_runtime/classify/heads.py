@@ -39,14 +39,10 @@ class Head:
     whitening: Any = None  # [width, width]
     lift: Any = None  # an extra coordinate that is the same for every embedding
     lifted: Any = None  # [classes]: that coordinate of each prototype
-    projection: Any = None  # [features, width]: RanPAC's, whose ridge scores then stand in for the cosines
-    readout: Any = None  # [classes, features]
 
     def cosines(self, embeddings: Any) -> Any:
         """Map [..., width] embeddings to [..., classes] scores."""
         directions = unit(embeddings)
-        if self.readout is not None:
-            return project(project(directions, self.projection).clip(min=0), self.readout)
         if self.whitening is None:
             return project(directions, self.prototypes)
         white = project(directions - self.centre, self.whitening)

@@ -4,6 +4,8 @@ It is here to be compared with. Only a model that was trained with `--method ran
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +15,17 @@ from edge_cil_runtime.classify.heads import Head, project, unit
 RANDOM_FEATURES = 5000
 RIDGES = 10.0 ** np.arange(-3, 2.1, 0.5)  # for features of about unit length
 RIDGE_PHOTOS = 1500  # the ridge is chosen on at most this many photos
+
+
+@dataclass(frozen=True)
+class RanPacHead(Head):
+    """Its ridge scores take the place of cosines. The prototypes serve only to tell which classes are alike."""
+
+    projection: Any = None  # [features, width]
+    readout: Any = None  # [classes, features]
+
+    def cosines(self, embeddings: Any) -> Any:
+        return project(project(unit(embeddings), self.projection).clip(min=0), self.readout)
 
 
 def fit_ranpac_head(classes: Sequence[np.ndarray]) -> Fit:
@@ -27,7 +40,7 @@ def fit_ranpac_head(classes: Sequence[np.ndarray]) -> Fit:
 
     def without(fold: int) -> Head:
         readout = _ridge_readout(features[folds != fold], targets[folds != fold], ridge)
-        return Head(prototypes, projection=projection, readout=readout)
+        return RanPacHead(prototypes, projection=projection, readout=readout)
 
     *fold_heads, head = map(without, range(FOLDS + 1))  # the last one leaves nothing out
     return calibrate(Fit(head, embeddings, labels, folds, fold_heads), MAX_SCALE)

@@ -10,7 +10,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from edge_cil_runtime.classify.fitting import Fit, class_means, fit_head
+from edge_cil_runtime.classify.fitting import Fit, class_means, fit_head, whitened
 from edge_cil_runtime.classify.heads import project, unit
 from edge_cil_runtime.model.manifest import Manifest
 from edge_cil_runtime.model.store import Arrays
@@ -45,9 +45,13 @@ class Matcher:
     blanks: np.ndarray  # [pictures, width]
     baseline: np.ndarray  # [classes]: the mean cosine of the blanks to each class
 
+    def whiten(self, points: np.ndarray) -> np.ndarray:
+        """Map unit embeddings, or means of them, to unit vectors of the whitened space."""
+        return unit(project(points - self.centre, self.whitening))
+
     def compare(self, embeddings: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For [..., width] embeddings, return the nearest class, the match, and the lead over the nearest blank."""
-        white = unit(project(unit(embeddings) - self.centre, self.whitening))
+        white = self.whiten(unit(embeddings))
         cosines, blank = project(white, self.prototypes), project(white, self.blanks).max(-1)
         nearest, best = cosines.argmax(-1), cosines.max(-1)
         np.put_along_axis(cosines, np.asarray(nearest)[..., None], -1, -1)
@@ -74,23 +78,18 @@ class Unknowns(Matcher):
 
 def fit_unknowns(fit: Fit, background: np.ndarray, reject_rate: float = DEFAULT_REJECT_RATE) -> Unknowns:
     """Fit limits that reject about this fraction of new photos. `background` holds embeddings of blank pictures."""
-    if fit.head.whitening is None:
-        fit = fit_head(fit.by_class(), whiten=True)
-    directions, blanks, classes = unit(fit.embeddings), unit(background), len(fit.counts)
-    rows = fit.sample(CALIBRATION_PHOTOS)
+    fit = whitened(fit)
+    directions, classes, rows = fit.directions, len(fit.counts), fit.sample(CALIBRATION_PHOTOS)
     labels, (matches, leads) = fit.labels[rows], np.empty((2, len(rows)))
     for fold, head in enumerate(fit.fold_heads):
         kept, held = fit.folds != fold, fit.folds[rows] == fold
-        matcher = _matcher(class_means(directions[kept], fit.labels[kept], classes), blanks, head.whitening)
+        matcher = make_matcher(class_means(directions[kept], fit.labels[kept], classes), background, head.whitening)
         _, matches[held], leads[held] = matcher.compare(directions[rows[held]])
 
     # A near-duplicate says nothing of how much its class varies, so it gets little weight.
-    means = class_means(directions, fit.labels, classes)
-    distance, blank_distance = 1 - (directions[rows] * unit(means)[labels]).sum(1), 1 - unit(means) @ blanks.mean(0)
-    weights = np.clip(distance / np.maximum(DUPLICATE_DISTANCE * blank_distance[labels], 1e-9), 0, 1) ** 2
-    mean_weights = np.bincount(labels, weights, classes) / np.bincount(labels, minlength=classes).clip(min=1)
+    weights = distinctness(fit, background)[rows]
     # The mean of few distinct photos is noisy, which lowers every match with it by about this factor.
-    attenuation = (1 + 1 / (1 + (fit.counts - 1) * mean_weights)) ** -0.5
+    attenuation = (1 + 1 / distinct_photos(fit, background)) ** -0.5
 
     typical, ratios = _typical_matches(matches, labels, weights, attenuation)
     deviations = NormalDist().inv_cdf(1 - reject_rate)
@@ -99,7 +98,7 @@ def fit_unknowns(fit: Fit, background: np.ndarray, reject_rate: float = DEFAULT_
     least_lead = np.zeros(classes)
     np.minimum.at(least_lead, labels, leads - BLANK_MARGIN)
     return Unknowns(
-        **vars(_matcher(means, blanks, fit.head.whitening)),
+        **vars(make_matcher(fit.means, background, fit.head.whitening)),
         typical=typical.astype(np.float32),
         limit=limit.astype(np.float32),
         least_lead=least_lead.astype(np.float32),
@@ -114,9 +113,23 @@ def load_unknowns(arrays: Arrays, manifest: Manifest, load: Callable[[str], Arra
     return fit_unknowns(fit, load(manifest.background)["embeddings"])
 
 
-def _matcher(means: np.ndarray, blanks: np.ndarray, whitening: np.ndarray) -> Matcher:
+def distinctness(fit: Fit, background: np.ndarray) -> np.ndarray:
+    """Return a [photos] weight that falls from 1 to 0 as a photo becomes a near-duplicate of its class's mean."""
+    means = unit(fit.means)
+    distance = 1 - np.einsum("pd,pd->p", fit.directions, means[fit.labels])
+    near = np.maximum(DUPLICATE_DISTANCE * (1 - means @ unit(background).mean(0)), 1e-9)
+    return np.clip(distance / near[fit.labels], 0, 1).astype(float) ** 2
+
+
+def distinct_photos(fit: Fit, background: np.ndarray) -> np.ndarray:
+    """Return the [classes] numbers of photos, with near-duplicates counted as one."""
+    return 1 + (fit.counts - 1) * np.bincount(fit.labels, distinctness(fit, background)) / fit.counts
+
+
+def make_matcher(means: np.ndarray, background: np.ndarray, whitening: np.ndarray) -> Matcher:
+    """Build a matcher from the class means of unit embeddings, and the embeddings of blank pictures."""
     centre = np.float32(CENTRING) * means.mean(0)
-    prototypes, blanks = (unit((points - centre) @ whitening.T) for points in (means, blanks))
+    prototypes, blanks = (unit((points - centre) @ whitening.T) for points in (means, unit(background)))
     return Matcher(centre, whitening, prototypes, blanks, prototypes @ blanks.mean(0))
 
 

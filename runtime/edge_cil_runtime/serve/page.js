@@ -298,7 +298,9 @@ function showReport(report) {
   const rivals = report.confusions.filter((one) => one.likely).map((one) => one.name);
   const lines = [
     `${report.name}: ${plural(report.added, "photo")} added, ${report.images} in all`,
-    report.accuracy !== null && `${Math.round(report.accuracy)}% are recognised from the others.`,
+    ...report.suspects.map((photo) => `Suspect photo: ${photo.source || photo.id} ${
+      photo.looks_like ? `looks like ${photo.looks_like}` : "is unlike the others"}.`),
+    report.accuracy_range && `Expect ${report.accuracy_range.join("% to ")}% of new photos to be recognised.`,
     rivals.length ? `Likely to be confused with ${rivals.join(", ")}.`
       : report.confusions.length && `No confusion is likely; the nearest class is ${report.confusions[0].name}.`,
     report.also_in.length && `Some of these photos are also in ${report.also_in.join(", ")}.`,
@@ -306,7 +308,7 @@ function showReport(report) {
     report.advice,
   ];
   $("report").replaceChildren(...lines.filter(Boolean).map((textContent) => create("p", { textContent })));
-  tone($("report"), rivals.length || report.more_photos_would_help ? "doubt" : "good");
+  tone($("report"), rivals.length || report.suspects.length || report.more_photos_would_help ? "doubt" : "good");
   $("report").hidden = false;
   offerUndo(lines[0], report.added > 0);
 }

@@ -73,7 +73,9 @@ class Editor:
             entry, manifest = draft.entry(name), draft.refit()
             assert draft.fit is not None
             names, added = [one.name for one in manifest.classes], entry.images - len(held)
-            judgement: dict[str, Any] = judge(draft.fit, names, names.index(entry.name))
+            background = draft.read(manifest.background)["embeddings"]
+            described = [(id_, "") for id_ in draft.photos(entry).ids]
+            judgement: dict[str, Any] = judge(draft.fit, names, names.index(entry.name), described, background)
             also_in = [other for other in _holders(draft, draft.photos(entry)) if other != entry.name]
             if added and not dry_run:
                 manifest = draft.commit(f"teach {entry.name}")

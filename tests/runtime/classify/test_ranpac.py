@@ -4,7 +4,7 @@ import torch
 from sklearn.linear_model import Ridge, RidgeCV
 
 from edge_cil_runtime.classify import fitting, ranpac
-from edge_cil_runtime.classify.heads import Head, unit
+from edge_cil_runtime.classify.heads import unit
 
 
 def crossed_classes(seed, photos):
@@ -35,9 +35,9 @@ def test_it_separates_what_class_means_cannot():
 def test_stored_arrays_give_the_same_logits_in_numpy_and_in_torch():
     fit = ranpac.fit_ranpac_head(crossed_classes(0, 5))
     arrays, expected = fit.head.to_arrays(), fit.head.logits(fit.embeddings)
-    np.testing.assert_allclose(Head(**arrays).logits(fit.embeddings[0]), expected[0], atol=1e-3)
+    np.testing.assert_allclose(ranpac.RanPacHead(**arrays).logits(fit.embeddings[0]), expected[0], atol=1e-3)
     embeddings = torch.tensor(fit.embeddings, requires_grad=True)
-    logits = Head(**{name: torch.tensor(array) for name, array in arrays.items()}).logits(embeddings)
+    logits = ranpac.RanPacHead(**{name: torch.tensor(array) for name, array in arrays.items()}).logits(embeddings)
     np.testing.assert_allclose(logits.detach(), expected, atol=1e-3)
     logits[:, 0].sum().backward()
     assert embeddings.grad.abs().sum() > 0

@@ -132,3 +132,13 @@ def test_every_interface_gives_one_answer(exported, photos):
             for answer in (streamed, model.predict(record["source"])):
                 assert [one.label for one in answer.top] == [one["label"] for one in record["top"]]
                 assert (len(answer.top), answer.confidence) == (5, pytest.approx(record["confidence"], abs=1e-4))
+
+
+def test_a_class_of_5_photos_wins_as_often_as_its_copy_of_20():
+    random, wins = np.random.default_rng(0), []
+    for _ in range(20):
+        centres = random.normal(0, 1, (8, 128))
+        head = fit_head([*clusters(random, centres[:1], 5), *clusters(random, centres, 20)], whiten=True).head
+        # Two classes with one centre can differ only by their numbers of photos.
+        wins.append(head.cosines(*clusters(random, centres[:1], 100)).argmax(1) == 0)
+    assert 0.35 < np.mean(wins) < 0.65

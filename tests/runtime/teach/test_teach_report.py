@@ -44,7 +44,24 @@ def test_a_distinct_class_costs_nothing(small):
 def test_varied_photos_of_a_distinct_class_are_enough(empty, photos):
     empty.teach("gear", photos / "first/gear")
     report = empty.teach("fuse", photos / "second/fuse")
-    assert (report.more_photos_would_help, report.advice) == (False, "These photos are enough.")
+    assert (report.more_photos_would_help, report.advice) == (False, "These photos are probably enough.")
+
+
+def test_five_photos_that_are_all_recognised_give_a_range_and_are_not_enough(small):
+    report = small.teach("yellow", pictures("yellow", 5))
+    assert report.accuracy == 100 and report.accuracy_range[0] <= 60 and report.accuracy_range[1] == 100
+    assert report.more_photos_would_help and "enough" not in report.advice
+
+
+def test_a_photo_of_another_class_is_named_with_what_it_looks_like(empty, photos):
+    empty.teach("gear", photos / "first/gear")
+    empty.teach("fuse", photos / "second/fuse")
+    assert empty.teach("washer", photos / "first/washer").suspects == []
+    report = empty.teach("washer", photos / "test/gear/000.jpg")
+    [suspect] = report.suspects
+    assert suspect.looks_like == "gear" and "suspect" in report.advice and "enough" not in report.advice
+    empty.forget("washer", suspect.id)
+    assert empty.teach("washer", photos / "test/gear/000.jpg", dry_run=True).added == 1
 
 
 def test_few_photos_and_photos_that_are_all_alike_need_more(small):
