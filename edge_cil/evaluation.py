@@ -1,8 +1,9 @@
-"""`eval`: labelled images through the same loop that a camera's frames take."""
+"""`eval`: scores a model on labelled images, which go through the same pipeline as a camera's frames."""
 
 import logging
 import os
 import random
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,12 +16,16 @@ from edge_cil.console import progress
 from edge_cil.corruptions import corrupted_picture, parse_corruption
 from edge_cil.data.dataset import read_dataset
 from edge_cil.settings import EvalSettings
+from edge_cil_runtime.classify.preprocess import decode
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.model.manifest import Preprocessing
 from edge_cil_runtime.model.names import name_key
 from edge_cil_runtime.pipeline.streaming import StreamingModel
 from edge_cil_runtime.results import Record
 from edge_cil_runtime.settings import PlasticSettings
 from edge_cil_runtime.sources.frames import Frame, Source
 from edge_cil_runtime.sources.opening import picture_source
+from edge_cil_runtime.threads import cores, ordered_map
 
 log = logging.getLogger("edge_cil")
 
@@ -32,6 +37,9 @@ def evaluate(
 ) -> dict[str, Any]:
     settings = EvalSettings(**options)
     images = [(path, name) for name, paths in read_dataset(data, "test").items() for path in paths]
+    unreadable = _find_unreadable([path for path, _ in images], model.classifier.manifest.network.preprocessing)
+    if not (images := [(path, name) for path, name in images if path not in unreadable]):
+        raise EdgeCilError(f"none of the images in {data} can be read")
     if settings.order == "shuffled":
         random.Random(settings.seed).shuffle(images)
     source = _source(str(data), [path for path, _ in images], model, settings)
@@ -45,27 +53,35 @@ def evaluate(
     shown = [next(iter(answers.values()))]
     for index in range(len(images)):
         shown.append(answers.get(index, shown[-1]))
-    report = score(shown[1:], [name for _, name in images], model.classifier.names)
-    if report["unseen"]:
-        log.warning(
-            "%d images are of classes that the model lacks; accuracy leaves them out", report["unseen"]["images"]
-        )
+    report = score(shown[1:], [name for _, name in images], model.classifier.names, len(unreadable))
+    report["unreadable"] = sorted(map(str, unreadable))
+    _warn_of_unscored(report)
     if settings.realtime:
         answered = score(list(answers.values()), [images[index or 0][1] for index in answers], model.classifier.names)
-        report |= {"dropped": len(images) - len(answers), "accuracy_answered": answered["accuracy"]}
+        accuracy = None if report["accuracy"] is None else answered["scored"]["accuracy"]
+        report |= {"dropped": len(images) - len(answers), "accuracy_answered": accuracy}
     backend = model.snapshot.encoder
     return report | cost(list(answers.values())) | {"backend": backend.name, "precision": backend.precision}
 
 
-def score(predictions: Sequence[Record], truth: Sequence[str], known_names: Sequence[str]) -> dict[str, Any]:
-    keys = {name_key(name) for name in known_names}
-    known = np.array([name_key(name) in keys for name in truth])
-    right = np.array(
-        [bool(p.top) and name_key(p.top[0].label) == name_key(t) for p, t in zip(predictions, truth, strict=True)]
-    )
+def score(
+    predictions: Sequence[Record], truth: Sequence[str], known_names: Sequence[str], unreadable: int = 0
+) -> dict[str, Any]:
+    """Only images of the model's classes are scored. If they are the minority, the headline figures are None."""
+    spellings = {name_key(name): name for name in known_names}
+    known = np.array([name_key(name) in spellings for name in truth])
+    truth = [spellings.get(name_key(name), name) for name in truth]
+    listed = [[candidate.label for candidate in prediction.top] for prediction in predictions]
+    right = np.array([name in labels[:1] for name, labels in zip(truth, listed, strict=True)])
+    in_top = np.array([name in labels for name, labels in zip(truth, listed, strict=True)])
     rejected = np.array([prediction.label is None for prediction in predictions])
     confidence = np.array([prediction.confidence for prediction in predictions])
     familiarity = np.array([prediction.familiarity for prediction in predictions])
+    headline = {
+        "accuracy": percent(right[known]),
+        "top_k": percent(in_top[known]),
+        "accuracy_second_half": percent(right[known][known.sum() // 2 :]),
+    }
     unseen = {
         "images": int((~known).sum()),
         "rejected": percent(rejected[~known]),
@@ -74,12 +90,62 @@ def score(predictions: Sequence[Record], truth: Sequence[str], known_names: Sequ
     }
     return {
         "images": len(truth),
-        "accuracy": percent(right[known]),
-        "accuracy_second_half": percent(right[known][known.sum() // 2 :]),
+        **(headline if 2 * known.sum() >= len(truth) + unreadable else dict.fromkeys(headline)),
+        "k": max(map(len, listed)),
+        "scored": {"images": int(known.sum()), **headline},
         "rejected": percent(rejected),
         "calibration_error": _calibration_error(confidence[known], right[known]),
         "unseen": None if known.all() else unseen,
+        "classes": _score_classes(predictions, truth, set(known_names)),
     }
+
+
+def _score_classes(predictions: Sequence[Record], truth: Sequence[str], known_names: set[str]) -> dict[str, Any]:
+    by_class = defaultdict(list)
+    for prediction, name in zip(predictions, truth, strict=True):
+        by_class[name].append(prediction)
+    classes = {}
+    for name in sorted(by_class, key=name_key):
+        own, known = by_class[name], name in known_names
+        # For a class that the model lacks, "unknown" is the right answer, so only the other answers are confusions.
+        best = sorted(one.top[0].label for one in own if one.top and (known or one.label is not None))
+        classes[name] = {
+            "images": len(own),
+            "accuracy": round(100 * best.count(name) / len(own), 2) if known else None,
+            "rejected": percent(np.array([one.label is None for one in own])),
+            "confusions": dict(Counter(label for label in best if label != name).most_common()),
+        }
+    return classes
+
+
+def _find_unreadable(paths: Sequence[Path], preprocessing: Preprocessing) -> set[Path]:
+    """Checking first names them before a long run, and keeps them apart from the frames that --realtime drops."""
+
+    def check(path: Path) -> str | None:
+        try:
+            decode(path, preprocessing)
+        except EdgeCilError as error:
+            return str(error)
+        return None
+
+    unreadable = set()
+    with progress("checking the images", len(paths)) as advance:
+        for path, error in zip(paths, ordered_map(check, paths, cores(), 4 * cores()), strict=True):
+            if error:
+                log.warning("%s", error)
+                unreadable.add(path)
+            advance(1)
+    return unreadable
+
+
+def _warn_of_unscored(report: dict[str, Any]) -> None:
+    if report["unseen"]:
+        lacking = [name for name, one in report["classes"].items() if one["accuracy"] is None]
+        examples = ", ".join(lacking[:3]) + (", ..." if lacking[3:] else "")
+        log.warning("%d images are of classes that the model lacks (%s)", report["unseen"]["images"], examples)
+    if report["accuracy"] is None:
+        scored, total = report["scored"]["images"], report["images"] + len(report["unreadable"])
+        log.warning("there is no overall accuracy, because only %d of the %d images can be scored", scored, total)
 
 
 def cost(predictions: Sequence[Record]) -> dict[str, Any]:
@@ -100,7 +166,7 @@ def _source(name: str, paths: list[Path], model: StreamingModel, settings: EvalS
     corrupt, preprocessing = parse_corruption(settings.corruption), model.classifier.manifest.network.preprocessing
 
     corrupted = partial(corrupted_picture, preprocessing=preprocessing, corrupt=corrupt, seed=settings.seed)
-    # Some corruptions take longer than a frame lasts, so a stream on the clock has them ready.
+    # Some corruptions take longer than a frame lasts, so a real-time stream computes them beforehand.
     ready = list(map(corrupted, paths)) if settings.realtime else None
 
     def read(_: Event) -> Iterator[Frame]:

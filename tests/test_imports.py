@@ -46,7 +46,7 @@ def test_imports_point_downwards(level):
 
 
 RUNTIME_LAYERS = [  # from the bottom
-    {"__init__", "errors", "limits", "settings", "threads", "probes", "images", "events"},
+    {"__init__", "errors", "limits", "settings", "threads", "probes", "bit_depth", "images", "events"},
     *({name} for name in ("sources", "model", "network", "backends", "inference", "classify")),
     {"snapshot", "results"},
     *({name} for name in ("teach", "loaded", "adapt", "sinks", "pipeline", "serve", "running")),

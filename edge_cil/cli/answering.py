@@ -103,9 +103,28 @@ def evaluate(
             raise EdgeCilError(f"{model} has no classes")
         report = edge_cil.evaluate(loaded, data, plastic=PlasticSettings(**plastic), **options)
     if as_json:
-        return print_json(report)
+        print_json(report)
+    else:
+        _print_evaluation(report)
+    if report["unreadable"]:
+        raise EdgeCilError(f"{len(report['unreadable'])} of the images could not be read, and were left out")
+
+
+def _print_evaluation(report: dict[str, Any]) -> None:
+    """Print the classes from the best to the worst, and then the totals, so that the end shows what matters most."""
     rows: list[list[object]] = []
+    for name, one in sorted(report["classes"].items(), key=lambda item: -(item[1]["accuracy"] or 0)):
+        confusions = [f"{label} ({count})" for label, count in one["confusions"].items()]
+        shown = ", ".join(confusions[:3] + ["..."] * bool(confusions[3:]))
+        rows.append([name, one["images"], one["accuracy"], one["rejected"], shown])
+    print_table(["class", "images", "accuracy %", "rejected %", "mistaken for"], rows)
+    click.echo()
+    rows = []
     for name, value in report.items():
-        nested = value.items() if isinstance(value, dict) else [("", value)]
-        rows += [[f"{name} {part}".replace("_", " "), figure] for part, figure in nested if figure is not None]
-    print_table(["measure (shares in %)", "value"], rows)
+        if name == "scored" and report["accuracy"] is None:
+            rows.append(["scored images", value["images"]])
+        elif name not in ("classes", "k", "scored", "unreadable"):
+            title = f"top-{report['k']} accuracy" if name == "top_k" else name
+            nested = value.items() if isinstance(value, dict) else [("", value)]
+            rows += [[f"{title} {part}".replace("_", " "), figure] for part, figure in nested if figure is not None]
+    print_table(["measure (rates in %)", "value"], rows)
