@@ -1,6 +1,7 @@
 """A drawn conveyor belt with parts on it: photos to learn from, and a video to run."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
 from itertools import cycle
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
-from edge_cil_runtime.sources.opencv import opencv
+from edge_cil_runtime.sinks.video_writer import VideoWriter
 
 WIDTH, HEIGHT = 480, 360
 FPS = 15
@@ -141,13 +142,12 @@ def endless_belt(names: Sequence[str]) -> Iterator[np.ndarray]:
 
 
 def write_video(path: Path, frames: Iterator[BeltFrame]) -> list[str | None]:
-    """Returns what each frame shows."""
-    cv2, truth = opencv(), []
-    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"MJPG"), FPS, (WIDTH, HEIGHT))
-    for frame in frames:
-        writer.write(cv2.cvtColor(frame.picture, cv2.COLOR_RGB2BGR))
-        truth.append(frame.truth)
-    writer.release()
+    """Write the frames, and return the class that each one shows."""
+    truth = []
+    with closing(VideoWriter(path, FPS)) as writer:
+        for index, frame in enumerate(frames):
+            writer.write(frame.picture, index / FPS)
+            truth.append(frame.truth)
     return truth
 
 

@@ -1,60 +1,97 @@
-"""Opening a live source, by whichever kind of name it has."""
+"""USB, CSI and GStreamer cameras, which OpenCV reads."""
 
-import math
+import logging
 import os
 import re
 import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from time import monotonic, perf_counter
 from typing import Any
 
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.sources.gstreamer import pipeline_fault
-from edge_cil_runtime.sources.opencv import frame_pixels, opencv
-from edge_cil_runtime.sources.redaction import redact
+from edge_cil_runtime.sources.frames import Source, plausible_fps
+from edge_cil_runtime.sources.gstreamer import pipeline_error
+from edge_cil_runtime.sources.opencv import opencv
+from edge_cil_runtime.sources.reconnecting import DEFAULT_FPS, Capture, camera_source, estimate_exposure
+from edge_cil_runtime.sources.redaction import fingerprint, redact
 
-OPEN_TIMEOUT_MS, READ_TIMEOUT_MS = 15_000, 3000  # opening waits for a key frame
-PIXELS_A_THREAD = 1920 * 1088
+log = logging.getLogger("edge_cil")
 
-# nvvidconv cannot give three channels, so the sink's videoconvert drops the fourth.
-CSI = (
-    "nvarguscamerasrc sensor-id={} ! video/x-raw(memory:NVMM),width=1280,height=720,framerate=30/1 "
+DEFAULT_SIZE = (1280, 720)
+MAX_FAILED_READS = 10  # in a row; a USB camera gives some empty frames while it starts, or when the bus is busy
+
+# nvvidconv cannot output three channels, so the videoconvert before the appsink drops the fourth.
+CSI_PIPELINE = (
+    "nvarguscamerasrc sensor-id={sensor} ! video/x-raw(memory:NVMM),width={width},height={height},framerate={rate} "
     "! nvvidconv ! video/x-raw,format=BGRx"
 )
-SINK = "videoconvert ! video/x-raw,format=BGR ! appsink drop=true max-buffers=1 sync=false"
+APPSINK = "videoconvert ! video/x-raw,format=BGR ! appsink drop=true max-buffers=1 sync=false"
 GSTREAMER_CURE = (
     "pip's OpenCV has none: run pip uninstall opencv-python opencv-python-headless opencv-contrib-python-headless, "
     "and use the system's (apt install python3-opencv, or JetPack's) from a venv made by "
     "/usr/bin/python3 -m venv --system-site-packages"
 )
 
+# A URL's password or a file's name may contain a "!" too, so a pipeline needs spaces around it, or an appsink.
+_PIPELINE = re.compile(r"(?s)\s*[a-z][\w-]*(\s.*\s|\s)!\s|\s*[a-z][\w-]*[\s!].*\bappsink\b")
+_DEVICE_PREFIX = re.compile(r"(?i)csi:|/dev/|[0-9]+($|[:@][0-9x@.:]*$)")
+_DEVICE = re.compile(
+    r"(?i)(?P<name>csi:[0-9]{1,3}|[0-9]+|/dev/[^@]+?)"
+    r"(:(?P<width>[1-9][0-9]{0,3})x(?P<height>[1-9][0-9]{0,3}))?(@(?P<fps>[1-9][0-9]{0,2}(\.[0-9]+)?))?"
+)
 
-def is_live(source: str) -> bool:
-    return _is_device(source) or _is_csi(source) or _is_pipeline(source) or "://" in source
+
+@dataclass(frozen=True)
+class Device:
+    """A USB or CSI camera, with the size and rate that the user asked for."""
+
+    name: str
+    size: tuple[int, int] | None
+    fps: float | None
+
+    @classmethod
+    def parse(cls, text: str) -> "Device":
+        if not (match := _DEVICE.fullmatch(text)):
+            raise EdgeCilError(
+                f"{redact(text)} is not a camera's name; write it as in 0, /dev/video2 or csi:0, "
+                "or with a size and rate as in 0:1920x1080@30"
+            )
+        size = (int(match["width"]), int(match["height"])) if match["width"] else None
+        return cls(match["name"], size, float(match["fps"]) if match["fps"] else None)
 
 
-def open_camera(source: str) -> Any:
-    """An opened `cv2.VideoCapture`."""
-    hint = "is it connected, and free?"
-    if _is_pipeline(source):
-        capture = _open_pipeline(source, source)
-        hint = "try the pipeline in gst-launch-1.0, which names what is wrong with it"
-    elif _is_csi(source):
-        if not (sensor := re.fullmatch(r"(?i)csi:([0-9]{1,3})", source)):
-            raise EdgeCilError(f"{source} is no camera; write csi: and the sensor's number, as in csi:0")
-        capture = _open_pipeline(CSI.format(int(sensor[1])), source)
-        if not capture.grab():  # Argus starts even where there is no such sensor
-            capture.release()
-        hint += " If so, run: sudo systemctl restart nvargus-daemon"
-    elif "://" in source:
-        capture = _open_stream(source)
+def is_camera(text: str) -> bool:
+    return bool(_DEVICE_PREFIX.match(text) or _PIPELINE.match(text))
+
+
+def open_camera(text: str, default_fps: float) -> Source:
+    opencv()  # report a missing OpenCV before anything else
+    hint = "check that it is connected, and that no other program is using it"
+    if _PIPELINE.match(text):
+        name, identity = redact(text), fingerprint(text)
+        connect = partial(_read_pipeline, _complete_pipeline(text, name), default_fps)
+        return camera_source(name, identity, connect, "run the pipeline in gst-launch-1.0 to see what is wrong")
+    device = Device.parse(text)
+    if device.name.lower().startswith("csi:"):
+        connect = partial(_read_pipeline, _complete_pipeline(csi_pipeline(device), device.name), default_fps)
+        hint += ", and then run: sudo systemctl restart nvargus-daemon"
     else:
-        capture = _open_device(source)
-    if not capture.isOpened():
-        raise EdgeCilError(f"cannot open camera {redact(source)}; {hint}")
-    return capture
+        connect = partial(_read_usb, device, default_fps)
+    return camera_source(device.name, device_path(device.name), connect, hint)
 
 
-def device_path(source: str) -> str:
-    return f"/dev/video{int(source)}" if source.isdecimal() else source
+def csi_pipeline(device: Device) -> str:
+    width, height = device.size or DEFAULT_SIZE
+    rate = Fraction(device.fps or DEFAULT_FPS).limit_denominator(1001)
+    sensor = int(device.name.partition(":")[2])
+    return CSI_PIPELINE.format(sensor=sensor, width=width, height=height, rate=f"{rate.numerator}/{rate.denominator}")
+
+
+def device_path(name: str) -> str:
+    return f"/dev/video{int(name)}" if name.isdecimal() else name
 
 
 def has_gstreamer() -> bool:
@@ -62,51 +99,73 @@ def has_gstreamer() -> bool:
     return cv2.videoio_registry.hasBackend(cv2.CAP_GSTREAMER)
 
 
-def _is_device(source: str) -> bool:
-    return source.isdecimal() or source.startswith("/dev/")
-
-
-def _is_csi(source: str) -> bool:
-    return source.lower().startswith("csi:")
-
-
-def _is_pipeline(source: str) -> bool:
-    """A URL's password and a file's name may hold a "!" too."""
-    return bool(re.match(r"(?s)\s*[a-z][\w-]*(\s.*\s|\s)!\s|\s*[a-z][\w-]*[\s!].*\bappsink\b", source))
-
-
-def _open_pipeline(pipeline: str, name: str) -> Any:
-    cv2 = opencv()
+def _complete_pipeline(pipeline: str, name: str) -> str:
+    """Add an appsink if there is none, and check that GStreamer can build the result."""
     if not has_gstreamer():
-        raise EdgeCilError(f"{redact(name)} needs an OpenCV with GStreamer, and {GSTREAMER_CURE}")
-    pipeline = pipeline if "appsink" in pipeline else f"{pipeline} ! {SINK}"
-    if fault := pipeline_fault(pipeline):
-        cure = "; it comes with JetPack's nvidia-l4t-gstreamer" if 'element "nv' in fault else ""
-        raise EdgeCilError(f"cannot open camera {redact(name)}: GStreamer says {redact(fault)}{cure}")
-    return cv2.VideoCapture(pipeline, cv2.CAP_GSTREAMER)
+        raise EdgeCilError(f"{name} needs an OpenCV with GStreamer, and {GSTREAMER_CURE}")
+    pipeline = pipeline if "appsink" in pipeline else f"{pipeline} ! {APPSINK}"
+    if error := pipeline_error(pipeline):
+        fix = "; it comes with JetPack's nvidia-l4t-gstreamer" if 'element "nv' in error else ""
+        raise EdgeCilError(f"cannot open camera {name}: GStreamer says {redact(error)}{fix}")
+    return pipeline
 
 
-def _open_stream(url: str, threads: int = 1) -> Any:
-    """Each further decoding thread holds back a frame, so there are only as many as the frames' size needs."""
+def _read_pipeline(pipeline: str, default_fps: float) -> Iterator[Capture | None]:
     cv2 = opencv()
-    options = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, OPEN_TIMEOUT_MS, cv2.CAP_PROP_READ_TIMEOUT_MSEC, READ_TIMEOUT_MS]
-    if not hasattr(cv2, "CAP_PROP_N_THREADS"):  # before OpenCV 4.7
-        return cv2.VideoCapture(url, cv2.CAP_FFMPEG, options)
-    capture = cv2.VideoCapture(url, cv2.CAP_FFMPEG, [*options, cv2.CAP_PROP_N_THREADS, threads])
-    if (needed := math.ceil(frame_pixels(capture) / PIXELS_A_THREAD)) <= threads:
-        return capture
-    capture.release()
-    return _open_stream(url, needed)
+    capture = cv2.VideoCapture(pipeline, cv2.CAP_GSTREAMER)
+    yield from _read(capture, default_fps, lambda fps: estimate_exposure(perf_counter(), fps))
 
 
-def _open_device(source: str) -> Any:
-    cv2 = opencv()
+def _read_usb(device: Device, default_fps: float) -> Iterator[Capture | None]:
+    cv2, path = opencv(), device_path(device.name)
     if sys.platform != "linux":
-        return cv2.VideoCapture(int(source) if source.isdecimal() else source)
-    path = device_path(source)
-    if os.path.exists(path) and not os.access(path, os.R_OK | os.W_OK):
-        raise EdgeCilError(f"cannot open camera {source}: permission denied; run: sudo usermod -aG video $USER")
-    capture = cv2.VideoCapture(path, cv2.CAP_V4L2)
-    # Raw frames fill USB 2 at a few a second. A camera without MJPG keeps its format.
+        capture = cv2.VideoCapture(int(device.name) if device.name.isdecimal() else device.name)
+    elif os.path.exists(path) and not os.access(path, os.R_OK | os.W_OK):
+        raise EdgeCilError(f"cannot open camera {device.name}: permission denied; run: sudo usermod -aG video $USER")
+    else:
+        capture = cv2.VideoCapture(path, cv2.CAP_V4L2)
+    if capture.isOpened():
+        _set_mode(capture, device)
+    yield from _read(capture, default_fps, partial(_usb_exposure, capture))
+
+
+def _set_mode(capture: Any, device: Device) -> None:
+    """The driver picks the nearest mode that the camera has."""
+    cv2 = opencv()
+    # USB 2 carries only a few uncompressed frames a second. A camera that lacks MJPG keeps its own format.
     capture.set(cv2.CAP_PROP_FOURCC, cv2.VideoWriter_fourcc(*"MJPG"))
-    return capture
+    properties = cv2.CAP_PROP_FRAME_WIDTH, cv2.CAP_PROP_FRAME_HEIGHT, cv2.CAP_PROP_FPS
+    for key, value in zip(properties, (*(device.size or DEFAULT_SIZE), device.fps or DEFAULT_FPS), strict=True):
+        capture.set(key, value)
+    width, height, fps = map(capture.get, properties)
+    if device.size not in (None, (width, height)) or abs((device.fps or fps) - fps) > 0.5:
+        log.warning(
+            "camera %s lacks that mode, and gives %dx%d@%g; to list its modes, run: v4l2-ctl -d %s --list-formats-ext",
+            *(device.name, width, height, fps, device_path(device.name)),
+        )
+
+
+def _usb_exposure(capture: Any, fps: float) -> float:
+    """V4L2 stamps a frame on the monotonic clock as it starts to arrive, so its time in the driver's queue is known."""
+    age = monotonic() - capture.get(opencv().CAP_PROP_POS_MSEC) / 1000
+    return perf_counter() - age - 1 / fps if 0 <= age < 10 else estimate_exposure(perf_counter(), fps)
+
+
+def _read(capture: Any, default_fps: float, exposure: Callable[[float], float]) -> Iterator[Capture | None]:
+    cv2, failures = opencv(), 0
+    try:
+        fps = plausible_fps(capture.get(cv2.CAP_PROP_FPS), default_fps)
+        while failures < MAX_FAILED_READS:
+            try:
+                succeeded, picture = capture.read()
+            except cv2.error:  # it cannot decode an empty MJPG frame
+                succeeded = False
+            if succeeded and picture is not None and picture.size:
+                failures, conversion = 0, cv2.COLOR_BGR2RGB if picture.ndim == 3 else cv2.COLOR_GRAY2RGB
+                captured = exposure(fps)
+                yield Capture(cv2.cvtColor(picture, conversion), captured, fps)
+            else:
+                failures += 1
+                yield None
+    finally:
+        capture.release()

@@ -19,7 +19,8 @@ class Frame:
     index: int
     time: float  # seconds into the stream
     picture: ImageLike  # an RGB array from a camera or video, or a path from a folder
-    captured: float = field(default_factory=perf_counter)  # when it was exposed, as nearly as the source can tell
+    # When the exposure began, on perf_counter's clock. Where a camera has to estimate it, it errs on the early side.
+    captured: float = field(default_factory=perf_counter)
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,21 @@ class Source:
     name: str  # for people to read, so it holds no secrets
     kind: Literal["camera", "video", "folder"]
     fps: float
-    read: Callable[[threading.Event], Iterator[Frame | Event]]  # reads until the source ends, or the flag is set
-    length: int | None = None
+    # Reads until the source ends, or the flag is set. It may hold a URL's password, so it is not printed.
+    read: Callable[[threading.Event], Iterator[Frame | Event]] = field(repr=False)
+    length: int | None = None  # in frames, where the source states it
+    pixel_aspect: float = 1.0  # a pixel's width over its height, as a player shows it
+    identity: str | None = None  # only where the name is ambiguous; it holds no secrets either
 
     @property
     def key(self) -> str:
         """What tells this source from all others, to store its region and to name its MQTT client."""
-        return self.name
+        return self.identity or self.name
+
+
+def plausible_fps(stated: float | None, default: float) -> float:
+    """Drivers and containers that do not know their frame rate state 0, -1 or their clock's rate."""
+    return float(stated) if stated and 0 < stated < 1000 else default
 
 
 @dataclass(frozen=True)

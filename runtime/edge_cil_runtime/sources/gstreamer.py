@@ -1,4 +1,4 @@
-"""GStreamer's own verdict on a pipeline. OpenCV opens one with an element missing, and then waits on it for ever."""
+"""Checks a pipeline with GStreamer itself, because OpenCV opens one that lacks an element and then waits for ever."""
 
 import ctypes
 import ctypes.util
@@ -14,15 +14,15 @@ class _GError(ctypes.Structure):
 
 @cache
 def _library() -> Any:
-    """The one that OpenCV is linked to."""
+    """Load the GStreamer library that OpenCV is linked to."""
     gst = ctypes.CDLL(ctypes.util.find_library("gstreamer-1.0") or "libgstreamer-1.0.so.0")
     gst.gst_parse_launch_full.restype = ctypes.c_void_p
     gst.gst_init(None, None)
     return gst
 
 
-def pipeline_fault(pipeline: str) -> str | None:
-    """The pipeline is put together, and not started."""
+def pipeline_error(pipeline: str) -> str | None:
+    """Build the pipeline without starting it, and return GStreamer's error message if that fails."""
     gst, error = _library(), ctypes.POINTER(_GError)()
     if built := gst.gst_parse_launch_full(pipeline.encode(errors="replace"), None, FATAL_ERRORS, ctypes.byref(error)):
         gst.gst_object_unref(ctypes.c_void_p(built))

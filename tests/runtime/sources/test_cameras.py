@@ -1,79 +1,152 @@
 import os
 import subprocess
-import sys
-from unittest.mock import Mock, call
+import threading
+import time
+from contextlib import closing
+from itertools import islice
 
+import numpy as np
 import pytest
 
 from edge_cil import EdgeCilError
 from edge_cil_runtime.sources import cameras
+from edge_cil_runtime.sources.frames import Frame
 from edge_cil_runtime.sources.opencv import opencv
+from edge_cil_runtime.sources.opening import open_source
 from tests.conftest import SOURCE_PATH, json_lines
-from tests.rig import FFMPEG, QUIET
 
-LIVE = [
-    *("0", "12", "/dev/video2", "/dev/v4l/by-id/usb-cam", "csi:0", "CSI:1", "rtsp://user:pa!ss@camera/1"),
+CAMERAS = [
+    *("0", "12", "0:1920x1080@30", "/dev/video2", "/dev/v4l/by-id/usb-cam", "csi:0", "CSI:1"),
     *("videotestsrc ! appsink", "videotestsrc!appsink", " v4l2src device=/dev/video1 ! jpegdec", "a x=1\n  ! b"),
 ]
+OTHERS = ["1.mp4", "wow!.mp4", "look! here.mp4", "photos/csi:0", "appsink.avi", "rtsp://user:pa!ss@camera/1"]
 
 
-@pytest.mark.parametrize("source", [*LIVE, "belt.mp4", "wow!.mp4", "look! here.mp4", "photos/csi:0", "appsink.avi"])
-def test_live_sources_are_told_from_files(source):
-    assert cameras.is_live(source) == (source in LIVE)
+@pytest.mark.parametrize("source", CAMERAS + OTHERS)
+def test_cameras_are_told_from_files_and_urls(source):
+    assert cameras.is_camera(source) == (source in CAMERAS)
 
 
 @pytest.fixture
-def capture(monkeypatch):
-    """What OpenCV is asked to open, since no camera is here."""
-    monkeypatch.setattr(opencv(), "VideoCapture", Mock())
-    monkeypatch.setattr(cameras, "has_gstreamer", lambda: True)
-    monkeypatch.setattr(cameras, "pipeline_fault", lambda _: None)
-    return opencv().VideoCapture
-
-
-def test_a_usb_camera_is_asked_for_mjpg_through_v4l2(capture):
+def driver(monkeypatch):
+    """A stand-in for OpenCV's VideoCapture, because the tests have no USB or CSI camera."""
     cv2 = opencv()
-    cameras.open_camera("63")
-    assert capture.call_args == call("/dev/video63", cv2.CAP_V4L2)
-    assert capture.return_value.set.call_args_list == [call(cv2.CAP_PROP_FOURCC, int.from_bytes(b"MJPG", "little"))]
+
+    class Driver:
+        def __init__(self, *arguments):
+            self.arguments, self.properties, self.released = arguments, {}, False
+            Driver.opened.append(self)
+
+        def isOpened(self):
+            return True
+
+        def set(self, key, value):
+            self.properties[key] = min(value, 1920) if key == cv2.CAP_PROP_FRAME_WIDTH else value
+
+        def get(self, key):
+            return 1000 * (time.monotonic() - 2) if key == cv2.CAP_PROP_POS_MSEC else self.properties.get(key, 0)
+
+        def read(self):
+            time.sleep(0.005)
+            fault = Driver.faults.pop(0) if Driver.faults else None
+            if fault == "empty":
+                cv2.imdecode(np.zeros(0, np.uint8), cv2.IMREAD_COLOR)  # raises, as it does inside OpenCV's reader
+            return (False, None) if fault or Driver.unplugged else (True, np.full((4, 6, 3), (255, 0, 0), np.uint8))
+
+        def release(self):
+            self.released = True
+
+    Driver.opened, Driver.faults, Driver.unplugged = [], [], False
+    monkeypatch.setattr(cv2, "VideoCapture", Driver)
+    monkeypatch.setattr(cameras, "has_gstreamer", lambda: True)
+    monkeypatch.setattr(cameras, "pipeline_error", lambda _: None)
+    return Driver
 
 
-def test_csi_goes_through_argus_and_keeps_only_the_newest_frame(capture):
-    cameras.open_camera("csi:1")
-    pipeline, api = capture.call_args.args
+@pytest.mark.parametrize(
+    ("source", "path", "mode"),
+    [
+        (63, "/dev/video63", [1280, 720, 30]),
+        ("63:1920x1080", "/dev/video63", [1920, 1080, 30]),
+        ("/dev/video63@7.5", "/dev/video63", [1280, 720, 7.5]),
+        ("/dev/v4l/by-path/usb-0:1:1.0:640x480@60", "/dev/v4l/by-path/usb-0:1:1.0", [640, 480, 60]),
+    ],
+)
+def test_a_usb_camera_is_asked_for_mjpg_a_size_and_a_rate(driver, caplog, source, path, mode):
+    assert open_source(source, 30).key == path and not caplog.text
+    [opened] = driver.opened
+    assert opened.arguments == (path, opencv().CAP_V4L2)
+    assert list(opened.properties.values()) == [int.from_bytes(b"MJPG", "little"), *mode]
+
+
+def test_a_mode_that_the_camera_lacks_is_named(driver, caplog):
+    open_source("63:3840x1080", 30)
+    assert "gives 1920x1080@30" in caplog.text
+
+
+def test_bad_frames_are_skipped_and_good_ones_are_dated_by_the_driver(driver):
+    driver.faults += ["empty", None, "empty", "failed", None, "empty"]
+    with closing(open_source(63, 30).read(threading.Event())) as items:
+        frames = list(islice(items, 5))
+    assert all(isinstance(frame, Frame) for frame in frames) and not driver.faults and len(driver.opened) == 1
+    assert frames[-1].picture[0, 0].tolist() == [0, 0, 255] and frames[-1].captured < time.perf_counter() - 2
+
+
+def test_an_unplugged_camera_is_opened_again_at_growing_intervals(driver):
+    class Stop(threading.Event):
+        def wait(self, seconds):
+            waits.append(seconds)
+            driver.unplugged = len(waits) < 6
+
+    waits = []
+    with closing(open_source(63, 30).read(Stop())) as items:
+        before, driver.unplugged = next(items), True
+        lost, back = islice((item for item in items if not isinstance(item, Frame)), 2)
+        after = next(items)
+    assert (lost.kind, back.kind) == ("camera_lost", "camera_back") and waits == [0.1, 0.2, 0.4, 0.8, 1, 1]
+    assert after.index > before.index and after.time > before.time and all(one.released for one in driver.opened[:-1])
+
+
+def test_csi_goes_through_argus_and_keeps_only_the_newest_frame(driver):
+    open_source("csi:1:1920x1080@29.97", 30)
+    pipeline, api = driver.opened[0].arguments
     assert api == opencv().CAP_GSTREAMER and pipeline.startswith("nvarguscamerasrc sensor-id=1 ! ")
+    assert "width=1920,height=1080,framerate=2997/100" in pipeline
     assert pipeline.endswith("format=BGR ! appsink drop=true max-buffers=1 sync=false")
-    capture.return_value.isOpened.return_value = False
+    driver.unplugged = True
     with pytest.raises(EdgeCilError, match=r"cannot open camera csi:1.*nvargus-daemon"):
-        cameras.open_camera("csi:1")
+        open_source("csi:1", 30)
 
 
-def test_a_url_in_a_pipeline_is_a_pipeline_and_keeps_its_password(capture):
-    capture.return_value.isOpened.return_value = False
+def test_a_url_in_a_pipeline_is_a_pipeline_and_hides_its_password(driver):
+    driver.unplugged = True
     with pytest.raises(EdgeCilError, match="gst-launch") as error:
-        cameras.open_camera("rtspsrc location=rtsp://user:secret@camera/1 ! decodebin")
-    assert capture.call_args.args[1] == opencv().CAP_GSTREAMER and "secret" not in str(error.value)
+        open_source("rtspsrc location=rtsp://user:secret@camera/1 ! decodebin", 30)
+    assert driver.opened[0].arguments[1] == opencv().CAP_GSTREAMER and "secret" not in str(error.value)
 
 
-@pytest.mark.parametrize("source", ["csi:", "csi:left", "csi:-1", "csi:0 ! filesink location=x", "csi:" + "9" * 30])
-def test_a_sensor_is_only_ever_a_number(capture, source):
-    with pytest.raises(EdgeCilError, match="as in csi:0"):
-        cameras.open_camera(source)
-    assert not capture.called
+@pytest.mark.parametrize(
+    "source",
+    ["csi:", "csi:left", "csi:-1", "csi:0 ! filesink location=x", "csi:" + "9" * 30, "0:1920", "0@0", "0@1920x1080"],
+)
+def test_a_misspelt_camera_is_shown_the_right_form(driver, source):
+    with pytest.raises(EdgeCilError, match="as in 0:1920x1080@30"):
+        open_source(source, 30)
+    assert not driver.opened
 
 
 @pytest.mark.parametrize("source", ["9" * 30, "/dev/video-none", "/dev/null"])
 def test_a_missing_camera_is_named(source):
     with pytest.raises(EdgeCilError, match=f"cannot open camera {source}"):
-        cameras.open_camera(source)
+        open_source(source, 30)
 
 
 @pytest.mark.parametrize("source", ["csi:0", "videotestsrc ! appsink"])
-def test_an_opencv_without_gstreamer_is_named_with_the_cure(source):
+def test_an_opencv_without_gstreamer_is_named_with_the_fix(source):
     if cameras.has_gstreamer():
         pytest.skip("this OpenCV has GStreamer")
     with pytest.raises(EdgeCilError, match=r"needs an OpenCV with GStreamer.*pip uninstall.*--system-site-packages"):
-        cameras.open_camera(source)
+        open_source(source, 30)
 
 
 @pytest.fixture
@@ -105,7 +178,8 @@ print([picture.shape[0], picture.shape[1], *(round(value / 255) for value in pic
         "videotestsrc pattern=red ! video/x-raw,width=1280,height=720 ! videoconvert ! appsink",
         "videotestsrc pattern=red ! video/x-raw,width=1280,height=720,format=I420 ! jpegenc ! jpegdec",
         # The CSI pipeline itself, with stand-ins for NVIDIA's two elements and their memory.
-        cameras.CSI.replace("nvarguscamerasrc sensor-id={}", "videotestsrc pattern=red")
+        cameras.csi_pipeline(cameras.Device.parse("csi:0"))
+        .replace("nvarguscamerasrc sensor-id=0", "videotestsrc pattern=red")
         .replace("(memory:NVMM)", "")
         .replace("nvvidconv", "videoconvert"),
     ],
@@ -115,18 +189,18 @@ def test_a_real_pipeline_gives_rgb_frames(system_python, pipeline):
     assert json_lines(result.stdout) == [[720, 1280, 1, 0, 0]], result.stderr
 
 
-@pytest.mark.skipif(not FFMPEG, reason="ffmpeg is not installed")
-@pytest.mark.parametrize("angle", [90, 180, 270])
-def test_a_phones_video_is_upright_with_pips_opencv_and_the_systems(system_python, tmp_path, angle):
-    def ffmpeg(arguments):
-        return subprocess.run([FFMPEG, *arguments.split()], cwd=tmp_path, **QUIET).returncode == 0
-
-    ffmpeg("-f lavfi -i color=black:s=64x48,drawbox=0:0:32:24:red:fill,drawbox=32:0:32:24:blue:fill -t 1 plain.mp4")
-    if not ffmpeg(f"-display_rotation {angle} -i plain.mp4 -c copy phone.mp4"):  # before ffmpeg 6
-        ffmpeg(f"-i plain.mp4 -c copy -metadata:s:v rotate={angle} phone.mp4")
-    shown = {90: [64, 48, 0, 0, 1], 180: [48, 64, 0, 0, 0], 270: [64, 48, 0, 0, 0]}[angle]
-    ours = subprocess.run([sys.executable, "-c", FIRST_FRAME, tmp_path / "phone.mp4"], capture_output=True, text=True)
-    assert json_lines(ours.stdout) == json_lines(system_python(FIRST_FRAME, tmp_path / "phone.mp4").stdout) == [shown]
+def test_a_pipeline_that_goes_silent_is_lost_and_opened_again(system_python):
+    code = """
+import itertools, json, sys, threading
+from edge_cil_runtime.sources import opening, reconnecting
+reconnecting.SILENCE_SECONDS = 0.5
+items = opening.open_source(sys.argv[1], 30).read(threading.Event())
+print(json.dumps(list(itertools.islice((item.kind for item in items if hasattr(item, "kind")), 2))))
+"""
+    # After its first frames, the test source runs on, and the filter lets no more through.
+    silent = "videotestsrc is-live=true ! videorate drop-only=true max-rate=1 rate=0.001 ! videoconvert"
+    result = system_python(code, silent)
+    assert result.returncode == 0 and json_lines(result.stdout) == [["camera_lost", "camera_back"]], result.stderr
 
 
 def test_a_model_answers_a_real_pipeline(system_python, exported, photos):

@@ -1,6 +1,6 @@
 import pytest
 
-from edge_cil_runtime.sources.redaction import redact
+from edge_cil_runtime.sources.redaction import fingerprint, redact
 
 
 @pytest.mark.parametrize("password", ["hunter2", "hun@ter2", "hun/ter2#?", "hun ter2", "hun:key=ter2"])
@@ -20,7 +20,16 @@ def test_no_part_of_a_password_is_left(url, password):
         ('rtspsrc user-pw="x y" ! decodebin', "rtspsrc user-pw=*** ! decodebin"),
         ("clips/me@home.mp4", "clips/me@home.mp4"),
         ("csi:0", "csi:0"),
+        ("csi:0:1920x1080@30", "csi:0:1920x1080@30"),
+        ("https://store/a.mp4?X-Amz-Signature=x&sig=y", "https://store/a.mp4?X-Amz-Signature=***&sig=***"),
     ],
 )
 def test_the_rest_stays_readable(given, shown):
     assert redact(given) == shown
+
+
+def test_a_fingerprint_tells_secrets_apart_and_stays_the_same():
+    first, second = (fingerprint(f"rtsp://hub/live?token={token}") for token in ("left", "right"))
+    assert first != second and "right" not in second
+    assert first == "rtsp://hub/live?token=***#a59f85a0334e"  # regions are stored under it
+    assert fingerprint("rtsp://hub/live") == "rtsp://hub/live"

@@ -1,12 +1,14 @@
 import signal
 import subprocess
-from contextlib import suppress
+import threading
+import time
+from contextlib import closing, suppress
 
 import pytest
 
 from edge_cil import EdgeCilError
-from edge_cil_runtime.sources.cameras import open_camera
-from edge_cil_runtime.sources.opencv import opencv
+from edge_cil_runtime.sources.decoding import Decoder
+from edge_cil_runtime.sources.opening import open_source
 from tests.conftest import cli
 from tests.rig import FFMPEG, MEDIAMTX, QUIET, Command, RtspCamera, free_port, http, until
 
@@ -41,18 +43,30 @@ def test_run_outlives_a_killed_and_a_hung_server_and_a_change_of_size(tmp_path, 
     assert events() == ["camera_lost", "camera_back"] * 2
     kinds = [record.get("event") for record in run.records()]
     assert all(kinds[number + 1] == "camera_back" for number, kind in enumerate(kinds) if kind == "camera_lost")
-    assert "cannot open camera" in wrong
+    assert "refused the login" in wrong
     assert "s3cret" not in "".join([*run.output, *run.log, status.text, wrong])
 
 
 @pytest.mark.parametrize(("size", "threads"), [("1920x1080", 1), ("2560x1440", 2)])
-def test_no_more_threads_hold_back_frames_than_their_size_needs(tmp_path, video, size, threads):
-    camera = RtspCamera(tmp_path, video)
+def test_a_stream_gets_only_the_threads_that_its_size_needs(tmp_path, video, monkeypatch, size, threads):
+    camera, counts = RtspCamera(tmp_path, video, fps=5), []
     camera.size = size
+    monkeypatch.setattr(Decoder, "use_threads", lambda _, count: counts.append(count))
     with camera:
-        capture = open_camera(camera.url)
-        assert capture.read()[0] and capture.get(opencv().CAP_PROP_N_THREADS) == threads
-        capture.release()
+        assert open_source(camera.url, 30).fps == 5 and counts == [threads]
+
+
+def test_frames_that_a_stalled_server_held_back_are_dated_before_the_stall_ended(tmp_path, video):
+    with RtspCamera(tmp_path, video) as camera, closing(open_source(camera.url, 30).read(threading.Event())) as items:
+        opened = time.perf_counter()
+        until(lambda: next(items).captured > opened)
+        last = next(items)
+        camera.processes[0].send_signal(signal.SIGSTOP)
+        time.sleep(1)
+        resumed = time.perf_counter()
+        camera.processes[0].send_signal(signal.SIGCONT)
+        fresh = next(frame for frame in items if frame.captured > resumed)
+    assert fresh.index - last.index >= 12  # of the 15 frames that were filmed meanwhile
 
 
 def test_a_stream_that_is_joined_seconds_before_a_key_frame_opens(tmp_path):
@@ -64,10 +78,10 @@ def test_a_stream_that_is_joined_seconds_before_a_key_frame_opens(tmp_path):
 
     def opened():
         with suppress(EdgeCilError):
-            return open_camera(url)
+            return open_source(url, 30)
 
     try:
-        assert until(opened).read()[0]
+        assert next(until(opened).read(threading.Event())).picture.shape == (120, 160, 3)
     finally:
         server.kill()
         server.wait()

@@ -1,0 +1,40 @@
+"""When a network camera sent each frame."""
+
+from collections import deque
+
+
+class StreamClock:
+    """Maps a stream's timestamps to this machine's clock, so that a frame that waited in a queue is known to be old.
+
+    The packet with the smallest delay sets the offset between the two clocks. That delay itself cannot be measured.
+    """
+
+    WINDOW_SECONDS = 10.0  # older packets are forgotten, because the two clocks drift apart
+    WAIT_SECONDS = 0.002  # a read that takes longer found the queues empty
+
+    def __init__(self, requested: float) -> None:
+        self._requested = requested
+        self._offsets: deque[tuple[float, float]] = deque()  # (arrival, arrival - stamp), with increasing offsets
+        self._caught_up = False
+        self._arrivals = deque([requested], maxlen=2)  # without timestamps, the earlier one dates a frame
+
+    def observe(self, stamp: float | None, asked: float, arrived: float) -> float:
+        """Record a packet's arrival. Return by how many seconds a backlog on this machine has delayed it."""
+        waited = arrived - asked > self.WAIT_SECONDS
+        self._caught_up |= waited
+        if waited:
+            self._arrivals.append(arrived)
+        if stamp is None:
+            return 0.0
+        while self._offsets and self._offsets[-1][1] >= arrived - stamp:
+            self._offsets.pop()
+        self._offsets.append((arrived, arrived - stamp))
+        while waited and self._offsets[0][0] < arrived - self.WINDOW_SECONDS:
+            self._offsets.popleft()
+        return 0.0 if waited else arrived - stamp - self._offsets[0][1]
+
+    def sent(self, stamp: float | None) -> float:
+        """Return when the frame with this timestamp left the camera, erring on the early side."""
+        if not self._caught_up:  # these frames were buffered while the stream was being opened
+            return self._requested
+        return self._arrivals[0] if stamp is None or not self._offsets else stamp + self._offsets[0][1]
