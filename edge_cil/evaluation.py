@@ -24,7 +24,7 @@ from edge_cil_runtime.pipeline.streaming import StreamingModel
 from edge_cil_runtime.results import Record
 from edge_cil_runtime.settings import PlasticSettings
 from edge_cil_runtime.sources.frames import Frame, Source
-from edge_cil_runtime.sources.opening import picture_source
+from edge_cil_runtime.sources.iterables import picture_source
 from edge_cil_runtime.threads import cores, ordered_map
 
 log = logging.getLogger("edge_cil")

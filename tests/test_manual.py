@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from edge_cil.demo.belt import write_photos
-from edge_cil_runtime.sources.opencv import opencv
 from tests.conftest import cli
+from tests.videos import read_all
 
 ROOT = Path(__file__).parents[1]
 
@@ -43,6 +43,8 @@ def test_the_readmes_commands_and_then_the_python_example(home, monkeypatch, cap
     exec(blocks("docs/reference.md", "python")[0])
     printed = capsys.readouterr().out.splitlines()
     assert (printed[0], printed[-1], len(printed)) == ("gear", "100.0", 51)
+    exec(blocks("docs/cameras.md", "python")[0], {})
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["0", "1", "2"]
 
 
 def test_the_demo_learns_both_tasks_and_recovers_in_the_dark(tmp_path, exported):
@@ -57,7 +59,7 @@ def test_the_demo_learns_both_tasks_and_recovers_in_the_dark(tmp_path, exported)
     assert "synthetic" in printed
     assert min(percent("old classes"), percent("new classes")) > 60  # a slow machine drops frames, and lags
     assert percent("with adaptation") > percent("without adaptation") + 40
-    assert opencv().VideoCapture(str(tmp_path / "demo-output" / "annotated.mp4")).read()[0]
+    assert read_all(tmp_path / "demo-output" / "annotated.mp4")[0]
 
 
 def test_the_demo_leaves_other_peoples_files_alone(tmp_path):

@@ -35,7 +35,7 @@ plastic_options = settings_options(PlasticSettings, "plastic", prefix="plastic_"
 def predict(model: str, paths: tuple[str, ...], as_json: bool, loading: dict[str, Any]) -> None:
     """Classify images, or folders of them."""
     from edge_cil_runtime.images import expand_folders
-    from edge_cil_runtime.sources.opening import picture_source
+    from edge_cil_runtime.sources.iterables import picture_source
 
     source = picture_source("images", expand_folders(paths), StreamSettings.fps)
     with edge_cil.load(model, **loading) as loaded:

@@ -21,6 +21,7 @@ def demo(out: Path, backbone: str, outputs: dict[str, Any]) -> None:
     from edge_cil.demo import story, web
 
     require("cv2", "camera")
+    require("av", "camera")
     if outputs.get("web"):
         require("edge_cil_runtime.serve.server", "serve")
         return web.serve_belt(out, backbone, OutputSettings(**outputs))

@@ -118,7 +118,7 @@ camera_option = click.option(
     multiple=True,
     callback=_parse_camera,
     metavar="[0|/dev/video2|csi:0]",
-    help="The camera to open. With no value, it is the first one.",
+    help="The camera to open. With no value, it is the first one. For a size and rate, write 0:1920x1080@30.",
 )
 
 

@@ -18,7 +18,7 @@ from edge_cil_runtime.backends import cpu_name, is_installed
 from edge_cil_runtime.backends.tensorrt.device import open_device
 from edge_cil_runtime.backends.tensorrt.library import load_tensorrt
 from edge_cil_runtime.errors import EdgeCilError, how_to_install, pip_command
-from edge_cil_runtime.sources.cameras import GSTREAMER_CURE, has_gstreamer
+from edge_cil_runtime.sources.cameras import GSTREAMER_FIX, has_gstreamer
 
 FINDING_PREFIX = "edge-cil finding: "  # sets findings apart from what libraries print
 JETSON_TORCH = "install NVIDIA's torch for this JetPack, and then nothing that replaces it (timm needs --no-deps)"
@@ -65,7 +65,7 @@ def _opencv(jetson: Jetson | None) -> Iterator[Finding]:
     if isinstance(cv2, Finding):
         yield cv2
     elif not has_gstreamer():
-        need = f"{cv2.__version__}; csi:N and pipelines need GStreamer, and {GSTREAMER_CURE}"
+        need = f"{cv2.__version__}; csi:N and pipelines need GStreamer, and {GSTREAMER_FIX}"
         yield Finding("fail" if jetson else "note", "cv2", need)
     else:
         yield Finding("ok", "cv2", f"{cv2.__version__} with GStreamer")

@@ -94,6 +94,8 @@ class BackendJob:
                 captures = source is not None and source.kind != "folder"
                 # A camera cannot go flat out, and keeps its own time.
                 paced = self._run(model, pictures, captures, 1 / fps, self_paced=live and not self.settings.fps)
+                if live:
+                    pictures.close()  # or the camera's thread would go on decoding
                 flat_out = self._run(model, cycle(held) if live else pictures, captures and not live, 0)
             label = self.export.label if self.export else f"torch {model.snapshot.encoder.precision}"
         return Measurement(label, {FLAT_OUT: flat_out, PACED: paced}, peak_mb(), start_up, fps)

@@ -48,7 +48,7 @@ def _attach_sinks(pipeline: Pipeline, outputs: OutputSettings) -> None:
         if path and files.count(os.path.realpath(path)) > 1:
             raise EdgeCilError(f"{path} is also the source or another output; writing to it would destroy that")
     if outputs.save_video:
-        in_background(AnnotatedVideo(outputs.save_video, source.fps), PICTURE_BACKLOG)
+        in_background(AnnotatedVideo(outputs.save_video, source.fps, source.pixel_aspect), PICTURE_BACKLOG)
     if outputs.save_uncertain:
         in_background(SaveUncertain(outputs.save_uncertain, outputs.uncertain_mb, pipeline.emit), PICTURE_BACKLOG)
     if outputs.mqtt:

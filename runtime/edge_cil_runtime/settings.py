@@ -72,7 +72,12 @@ class StreamSettings(Settings):
     realtime: bool = setting(False, "Play a file at its frame rate, and drop frames as a camera would.")
     reuse: bool = setting(True, "Repeat the last answer while the picture stands still.")
     smooth: bool = setting(True, "Hold a steady label through near ties of up to 0.6 seconds.")
-    fps: float = setting(30.0, "The frame rate at which a folder plays.", least=0.001, most=10_000)
+    fps: float = setting(
+        30.0,
+        "The frame rate of a source that states none, such as a folder or a snapshot URL.",
+        least=0.001,
+        most=10_000,
+    )
 
 
 @dataclass(frozen=True)

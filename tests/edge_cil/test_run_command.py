@@ -4,28 +4,26 @@ import shutil
 import signal
 import socket
 import subprocess
+from contextlib import closing
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import edge_cil
-from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.results import Result
-from edge_cil_runtime.sinks.video import CODECS, AnnotatedVideo, annotate
-from edge_cil_runtime.sources.opencv import opencv
+from edge_cil_runtime.sinks.video import annotate
+from edge_cil_runtime.sinks.video_writer import VideoWriter
 from tests.conftest import cli, json_lines
-from tests.rig import FFMPEG, PATIENCE, Command, http
+from tests.rig import CHROMIUM, PATIENCE, Command, chromium, http
+from tests.videos import H264, PATTERN, ffmpeg, read_all, times_of
 
 PLAIN = "--adapt", "off"  # these tests are of what surrounds the answers
 LIVE = "--loop", "--realtime", *PLAIN
 
 
 def frames_of(path):
-    capture, frames = opencv().VideoCapture(str(path)), []
-    while (frame := capture.read()[1]) is not None:
-        frames.append(frame)
-    return frames
+    return [frame.picture for frame in read_all(path)[0]]
 
 
 def test_records_and_an_annotated_video_with_names_outside_ascii_in_the_c_locale(tmp_path, real, video):
@@ -99,24 +97,12 @@ def test_a_file_that_cannot_grow_is_named_and_holds_whole_lines(tmp_path, model,
     assert len(json_lines(records.read_text())) > 3
 
 
-@pytest.mark.parametrize("suffix", CODECS)
-def test_a_video_that_cannot_grow_is_named(tmp_path, suffix):
-    def write(frames):
-        sink, random = AnnotatedVideo(tmp_path / f"out{suffix}", 29.97), np.random.default_rng(0)
-        for index in range(frames):
-            picture = random.integers(0, 255, (61, 81, 3), np.uint8)
-            sink.on_result(Result("", None, 0, [], 0, 1, 1, 1, frame=index, answer=None, image=picture))
-        sink.close()
-
-    for frames in (1, 2, 13, 200):
-        write(frames)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    with pytest.raises(EdgeCilError, match="to its end"):
-        try:
-            resource.setrlimit(resource.RLIMIT_FSIZE, ((tmp_path / f"out{suffix}").stat().st_size // 2, limits[1]))
-            write(200)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+def test_a_full_disk_under_a_live_video_is_an_event_at_once_and_status_1(tmp_path, exported, video):
+    (film := tmp_path / "out.mp4").symlink_to("/dev/full")
+    with Command("run", exported, "--source", video, *LIVE, "--jsonl", "-", "--save-video", film) as run:
+        run.until(lambda: any(record.get("event") == "sink_failed" for record in run.records()[:-3]))
+        assert run.stop() == 1
+    assert f"cannot write {film}: No space left" in run.log[-1]
 
 
 def test_a_cut_off_video_is_answered_as_far_as_it_goes_and_named(tmp_path, exported, video):
@@ -124,19 +110,28 @@ def test_a_cut_off_video_is_answered_as_far_as_it_goes_and_named(tmp_path, expor
     cut.write_bytes(video.read_bytes()[: video.stat().st_size // 3])
     result = cli("run", exported, "--source", cut, "--jsonl", "-", *PLAIN, status=1)
     lines = json_lines(result.stdout)
-    assert 10 < sum("label" in line for line in lines) < 20 and f"cannot read {cut} beyond frame" in result.stderr
+    assert 10 < sum("label" in line for line in lines) < 20 and f"{cut}: it is cut short" in result.stderr
     assert [line["event"] for line in lines if "event" in line] == ["unreadable"]
 
 
-@pytest.mark.skipif(not FFMPEG, reason="ffmpeg is not installed")
-def test_a_phones_video_is_turned_upright(tmp_path, exported, video):
-    plain, turned = tmp_path / "plain.mp4", tmp_path / "turned.mp4"
-    subprocess.run([FFMPEG, "-v", "error", "-i", video, "-frames:v", "3", "-c:v", "mpeg4", plain], check=True)
-    command = [FFMPEG, "-v", "error", "-display_rotation", "90", "-i", plain, "-c", "copy", turned]
-    if subprocess.run(command, capture_output=True).returncode:  # before ffmpeg 6
-        subprocess.run([FFMPEG, "-v", "error", "-i", plain, "-c", "copy", "-metadata:s:v", "rotate=90", turned])
-    with edge_cil.load(exported) as model:
-        assert {one.picture().shape for one in model.stream(turned, pictures=True, adapt="off")} == {(480, 360, 3)}
+def test_a_saved_video_keeps_the_times_and_aspect_of_its_source(tmp_path, exported):
+    uneven = f"{PATTERN} -t 3 -vf select=lt(n\\,6)+not(mod(n\\,40)),setsar=3/2 -vsync vfr {H264}"
+    source, film = ffmpeg(uneven, tmp_path / "uneven.mp4"), tmp_path / "\udcc4pfel.mp4"
+    cli("run", exported, "--source", source, "--save-video", film, *PLAIN)
+    assert times_of(film) == pytest.approx(times_of(source), abs=1e-3) and frames_of(film)[0].shape == (64, 144, 3)
+
+
+@pytest.mark.workstation
+@pytest.mark.skipif(not CHROMIUM, reason="chromium is not installed")
+def test_a_browser_plays_a_saved_video(tmp_path):
+    with closing(VideoWriter(tmp_path / "out.mp4", 25)) as writer:
+        for number in range(20):
+            writer.write(np.full((48, 64, 3), number, np.uint8), number / 25)
+    with chromium() as browser:
+        page = browser.new_page()
+        page.goto((tmp_path / "out.mp4").as_uri())
+        page.wait_for_function("document.querySelector('video').readyState >= 2")
+        assert page.eval_on_selector("video", "video => [video.videoWidth, video.duration]") == [64, 0.8]
 
 
 @pytest.mark.parametrize(
@@ -148,7 +143,6 @@ def test_a_phones_video_is_turned_upright(tmp_path, exported, video):
         ("--source belt.avi --jsonl belt.avi", 1, "destroy"),
         ("--source belt.avi --jsonl kept.jsonl --save-video out.txt", 1, ".mp4"),
         ("--source belt.avi --jsonl kept.jsonl --mqtt hub", 1, "mqtt[s]://"),
-        ("--source belt.avi --save-video \udcc4pfel.mp4", 1, "not UTF-8"),
         ("--web 0 --jsonl kept.jsonl", 2, "--jsonl needs"),
         ("--source belt.avi --source notes.mp4", 2, "--source is given 2 times"),
         ("--source belt.avi --roi 0,0,1,1 --roi 0,0,0.5,1", 2, "--roi is given 2 times"),

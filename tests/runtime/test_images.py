@@ -22,9 +22,9 @@ from edge_cil_runtime.images import expand_folders, find_images, open_image
 from edge_cil_runtime.limits import MAX_IMAGE_BYTES
 from edge_cil_runtime.model.manifest import Preprocessing
 from edge_cil_runtime.probes import probe_pictures
-from edge_cil_runtime.sources.opencv import opencv
 from tests.rig import prepared_samples
 from tests.stored import copy_stored
+from tests.videos import ffmpeg
 
 MAGICK = os.environ.get("EDGE_CIL_TEST_MAGICK") or shutil.which("magick")
 WHOLE = Preprocessing(size=224, mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))
@@ -121,10 +121,8 @@ def test_a_file_and_a_camera_frame_give_the_same_input(tmp_path, exported, size,
     frame = np.zeros((360, 640, 3), np.uint8)
     frame[:, ::2] = 255
     frame[:, 320:, 1:] = 0
-    cv2 = opencv()
-    video = cv2.VideoWriter(str(tmp_path / "stripes.avi"), cv2.VideoWriter.fourcc(*"FFV1"), 10, (640, 360))
-    video.write(frame[..., ::-1].copy())
-    video.release()
+    Image.fromarray(frame).save(tmp_path / "stripes.png")
+    ffmpeg(f"-i {tmp_path / 'stripes.png'} -c:v ffv1", tmp_path / "stripes.avi")
     with edge_cil.load(exported if size == 224 else copy_stored(tmp_path / "model")) as model:
         [sample] = prepared_samples(model.stream(tmp_path / "stripes.avi", adapt="off"))
         from_file = load_pixels(encoded(frame, "PNG"), model.classifier.manifest.network.preprocessing)

@@ -41,7 +41,8 @@ class StreamingModel(Model):
         """Classify the frames of a camera, a video, a folder or any iterable of images.
 
         Args:
-            source: A camera's number or name, a URL, a path, or an iterable of images.
+            source: A camera's number or name, a URL, a path, or an iterable of images. Every image is answered,
+                unless `realtime=True` says that a generator is a live camera.
             roi: The part of the frame to classify, as x, y, width and height: in pixels, or in fractions if none is
                 above 1. For a camera, the default is the region that was set on the page.
             plastic: The settings for `adapt="plastic"`.
@@ -61,7 +62,7 @@ class StreamingModel(Model):
             raise EdgeCilError(f"plastic must be an edge_cil.PlasticSettings, not {plastic!r}")
         roi = None if roi is None else _four_numbers(roi)
         self.refresh()
-        source = source if isinstance(source, Source) else open_source(source, settings.fps)
+        source = source if isinstance(source, Source) else open_source(source, settings.fps, settings.realtime)
         pipeline = Pipeline(self, source, settings, roi, plastic, pictures, one_at_a_time)
         with self._pipelines_lock:
             self._pipelines.add(pipeline)

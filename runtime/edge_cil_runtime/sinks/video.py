@@ -1,70 +1,47 @@
-"""The annotated video."""
+"""The source's frames with their answers drawn on, saved as a video."""
 
 import shutil
 import subprocess
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import open_image
 from edge_cil_runtime.results import Result
 from edge_cil_runtime.sinks.base import Sink
-from edge_cil_runtime.sources.opencv import file_name, opencv
+from edge_cil_runtime.sinks.video_writer import VideoWriter
 
-CODECS = {".mp4": "mp4v", ".mov": "mp4v", ".mkv": "mp4v", ".avi": "MJPG"}
-PHOTO_SIZE = (640, 480)  # of a video made from a folder
-KNOWN, UNKNOWN, LATE, PLAIN = (110, 231, 160), (251, 191, 36), (248, 113, 113), (226, 232, 240)
+PHOTO_SIZE = (640, 480)  # of a video that is made from a folder
+KNOWN, UNKNOWN, LATE, PLAIN = (110, 231, 160), (251, 191, 36), (248, 113, 113), (226, 232, 240)  # colours
 
 
 class AnnotatedVideo(Sink):
+    """Keeps the source's times, and stretches pixels that are not square, as a player would."""
+
     needs_pictures = True
 
-    def __init__(self, path: str | Path, fps: float) -> None:
-        self._path, self._name, self._fps = Path(path), file_name(path), fps
-        if self._path.suffix.lower() not in CODECS:
-            raise EdgeCilError(f"cannot write {path}: a video's name must end in {', '.join(CODECS)}")
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        opencv()  # to say now if it is missing
-        self._writer: Any = None
-        self._size = PHOTO_SIZE
-        self._written = 0
+    def __init__(self, path: str | Path, fps: float, pixel_aspect: float = 1.0) -> None:
+        self._writer, self._pixel_aspect = VideoWriter(path, fps), pixel_aspect
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        self._size: tuple[int, int] | None = None  # the first frame sets it
 
     def on_result(self, result: Result) -> None:
-        cv2, picture = opencv(), result.image
-        assert picture is not None and result.frame is not None
-        image = open_image(picture, max(PHOTO_SIZE))
-        if self._writer is None:
-            if isinstance(picture, np.ndarray):
-                self._size = (image.width + image.width % 2, image.height + image.height % 2)
-            codec = cv2.VideoWriter.fourcc(*CODECS[self._path.suffix.lower()])
-            self._writer = cv2.VideoWriter(self._name, codec, self._fps, self._size)
-        if not self._writer.isOpened():
-            raise EdgeCilError(f"cannot write {self._path}")
+        assert result.image is not None and result.time is not None
+        image = open_image(result.image, max(PHOTO_SIZE))
+        if self._pixel_aspect != 1:
+            image = image.resize((round(image.width * self._pixel_aspect), image.height), Image.Resampling.BILINEAR)
+        if self._size is None:
+            even_size = image.width + image.width % 2, image.height + image.height % 2
+            self._size = even_size if isinstance(result.image, np.ndarray) else PHOTO_SIZE
         if result.region:
             ImageDraw.Draw(image).rectangle(result.region.box(image.size), outline=PLAIN, width=2)
         image = image if image.size == self._size else ImageOps.pad(image, self._size)
-        annotated = cv2.cvtColor(np.asarray(annotate(image, result)), cv2.COLOR_RGB2BGR)
-        # An answer also stands for the frames dropped before it, so that the video keeps time.
-        while self._written <= result.frame:
-            self._writer.write(annotated)
-            self._written += 1
+        self._writer.write(np.asarray(annotate(image, result)), result.time)
 
     def close(self) -> None:
-        if not self._written:
-            return
-        self._writer.release()
-        # OpenCV does not say when a write fails, so the last frame is read back.
-        cv2 = opencv()
-        capture = cv2.VideoCapture(self._name)
-        capture.set(cv2.CAP_PROP_POS_FRAMES, self._written - 1)
-        whole = capture.grab() and capture.get(cv2.CAP_PROP_POS_FRAMES) >= self._written
-        capture.release()
-        if not whole:
-            raise EdgeCilError(f"cannot write {self._path} to its end; is the disk full?")
+        self._writer.close()
 
 
 def annotate(image: Image.Image, result: Result) -> Image.Image:

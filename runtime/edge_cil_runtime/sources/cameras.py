@@ -21,6 +21,7 @@ from edge_cil_runtime.sources.redaction import fingerprint, redact
 log = logging.getLogger("edge_cil")
 
 DEFAULT_SIZE = (1280, 720)
+USB_PREFIX = "usb:"  # of a USB camera's key
 MAX_FAILED_READS = 10  # in a row; a USB camera gives some empty frames while it starts, or when the bus is busy
 
 # nvvidconv cannot output three channels, so the videoconvert before the appsink drops the fourth.
@@ -29,7 +30,7 @@ CSI_PIPELINE = (
     "! nvvidconv ! video/x-raw,format=BGRx"
 )
 APPSINK = "videoconvert ! video/x-raw,format=BGR ! appsink drop=true max-buffers=1 sync=false"
-GSTREAMER_CURE = (
+GSTREAMER_FIX = (
     "pip's OpenCV has none: run pip uninstall opencv-python opencv-python-headless opencv-contrib-python-headless, "
     "and use the system's (apt install python3-opencv, or JetPack's) from a venv made by "
     "/usr/bin/python3 -m venv --system-site-packages"
@@ -78,9 +79,9 @@ def open_camera(text: str, default_fps: float) -> Source:
     if device.name.lower().startswith("csi:"):
         connect = partial(_read_pipeline, _complete_pipeline(csi_pipeline(device), device.name), default_fps)
         hint += ", and then run: sudo systemctl restart nvargus-daemon"
-    else:
-        connect = partial(_read_usb, device, default_fps)
-    return camera_source(device.name, device_path(device.name), connect, hint)
+        return camera_source(device.name, device.name, connect, hint)
+    identity = USB_PREFIX + device_path(device.name)
+    return camera_source(device.name, identity, partial(_read_usb, device, default_fps), hint)
 
 
 def csi_pipeline(device: Device) -> str:
@@ -102,7 +103,7 @@ def has_gstreamer() -> bool:
 def _complete_pipeline(pipeline: str, name: str) -> str:
     """Add an appsink if there is none, and check that GStreamer can build the result."""
     if not has_gstreamer():
-        raise EdgeCilError(f"{name} needs an OpenCV with GStreamer, and {GSTREAMER_CURE}")
+        raise EdgeCilError(f"{name} needs an OpenCV with GStreamer, and {GSTREAMER_FIX}")
     pipeline = pipeline if "appsink" in pipeline else f"{pipeline} ! {APPSINK}"
     if error := pipeline_error(pipeline):
         fix = "; it comes with JetPack's nvidia-l4t-gstreamer" if 'element "nv' in error else ""

@@ -29,6 +29,10 @@ def fingerprint(text: str) -> str:
     return f"{redacted}#{hashlib.scrypt(secret, salt=salt, n=2**14, r=8, p=5, dklen=6).hex()}"
 
 
+def is_fingerprint(text: str) -> bool:
+    return bool(re.search(r"#[0-9a-f]{12}$", text))
+
+
 def _hide(parameter: re.Match[str]) -> str:
     # The match may be part of a password. If it includes the @ that ends the login, CREDENTIALS must still find that.
     return parameter[1] + ("***@***" if "@" in parameter[2] else "***")

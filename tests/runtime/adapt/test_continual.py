@@ -17,7 +17,7 @@ from edge_cil_runtime.adapt.correction import Correction
 from edge_cil_runtime.adapt.watch import Watch
 from edge_cil_runtime.classify.looks import LOOK_SIZE, fit_looks, from_planes, look_of, to_planes
 from edge_cil_runtime.classify.preprocess import load_pixels
-from edge_cil_runtime.sources.opening import picture_source
+from edge_cil_runtime.sources.iterables import picture_source
 from tests import stored
 from tests.conftest import FIRST_TASK, SECOND_TASK
 from tests.rig import prepared_samples

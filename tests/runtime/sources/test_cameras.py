@@ -73,7 +73,7 @@ def driver(monkeypatch):
     ],
 )
 def test_a_usb_camera_is_asked_for_mjpg_a_size_and_a_rate(driver, caplog, source, path, mode):
-    assert open_source(source, 30).key == path and not caplog.text
+    assert open_source(source, 30).key == f"usb:{path}" and not caplog.text
     [opened] = driver.opened
     assert opened.arguments == (path, opencv().CAP_V4L2)
     assert list(opened.properties.values()) == [int.from_bytes(b"MJPG", "little"), *mode]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import edge_cil
 from edge_cil import EdgeCilError
 from edge_cil_runtime.sources.opening import open_source
 from tests.videos import read_all
@@ -67,3 +68,12 @@ def test_reading_stops_while_the_sdk_is_blocked():
     stop, release = threading.Event(), threading.Event()
     assert len(list(open_source(camera(), 30).read(stop))) <= 1
     release.set()
+
+
+@pytest.mark.parametrize("realtime", [False, True])
+def test_a_model_answers_a_generator(exported, photos, realtime):
+    picture = np.asarray(Image.open(min((photos / "first" / "gear").iterdir())))
+    with edge_cil.load(exported) as model:
+        results = list(model.stream((picture for _ in range(9)), adapt="off", realtime=realtime))
+    assert results[-1].frame == 8 and (realtime or len(results) == 9)
+    assert {result.top[0].label for result in results} == {"gear"}

@@ -16,7 +16,7 @@ from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.limits import MAX_NAME_LENGTH
 from edge_cil_runtime.model.photos import photo_id
 from edge_cil_runtime.model.store import HISTORY, Store, serialise
-from edge_cil_runtime.sources.opening import picture_source
+from edge_cil_runtime.sources.iterables import picture_source
 from edge_cil_runtime.teach import draft
 from edge_cil_runtime.teach.editor import Editor
 from tests.stored import COLOURS, STORED, copy_stored, picture, pictures, scores, write_pictures
