@@ -39,9 +39,7 @@ def export(folder: PathLike, data: PathLike | None, out: PathLike | None, settin
     if not destination.exists():
         destination.check_vacant()
     samples = _samples([read_dataset(data, "train")] if data else _training_sets(manifest), manifest)
-    existing = {}
-    with suppress(EdgeCilError):  # exporting is how a damaged record is mended
-        existing = read_exports(store, manifest.network)
+    existing = read_exports(store, manifest.network)
     portable = existing.get("tensorrt")
     layernorm = settings.layernorm or (portable.layernorm if portable else "refit")
     if portable and destination is store and _needs_only_its_engine(portable, settings, bool(samples)):

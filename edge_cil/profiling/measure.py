@@ -18,7 +18,7 @@ from edge_cil.profiling.memory import peak_mb
 from edge_cil.profiling.settings import ProfileSettings
 from edge_cil_runtime.backends import open_encoder, open_graph
 from edge_cil_runtime.backends.base import Encoder, Graph
-from edge_cil_runtime.backends.proof import prove
+from edge_cil_runtime.backends.parity import check_parity
 from edge_cil_runtime.classify.classifier import Classifier
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import ImageLike
@@ -104,7 +104,7 @@ class BackendJob:
         if self.export is None:
             return open_encoder(store, network, norms, "torch")
         encoder = open_graph(Graph(network, self.export, store.exports, store.cache))
-        prove(encoder, norms, self.export)  # a fallback here would time one form of the engine as another
+        check_parity(encoder, norms, self.export)  # a fallback here would time one form of the engine as another
         return encoder
 
     def _run(

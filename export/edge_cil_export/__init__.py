@@ -1,1 +1,1 @@
-"""From the network to an ONNX graph at each target's precision, checked against torch."""
+"""Export the network as a graph for each target and precision, and check each graph against torch."""

@@ -1,7 +1,6 @@
-"""Build a target's graph, check it, and only then let it replace the old one."""
+"""Build a target's graph, check it against torch, and only then let it replace the old one."""
 
 import logging
-import tempfile
 from collections.abc import Sequence
 from contextlib import closing
 from functools import cached_property
@@ -11,29 +10,36 @@ from pathlib import Path
 import numpy as np
 
 from edge_cil_export.check import IMAGES_PER_ADAPTER, Outputs, collect, compare
-from edge_cil_export.portable import PortableEncoder
-from edge_cil_export.targets import TARGETS, Feed
+from edge_cil_export.graph import trace_once
+from edge_cil_export.quantisation import Feed
+from edge_cil_export.simulation import SimulatedEncoder
+from edge_cil_export.targets import TARGETS, Source
 from edge_cil_runtime.backends import cpu_name, is_installed, open_proven
 from edge_cil_runtime.backends.base import Encoder, EngineFailed, Graph, Unavailable
-from edge_cil_runtime.backends.proof import failed_cases, probe_errors, run_probes
+from edge_cil_runtime.backends.parity import TOLERANCE, check_parity, relative_errors, run_probes
 from edge_cil_runtime.backends.torch import TorchEncoder
 from edge_cil_runtime.classify.classifier import Classifier
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.exports import Export, LayerNorm, Precision, publish_export
 from edge_cil_runtime.model.files import write_by_digest
 from edge_cil_runtime.model.names import name_key
+from edge_cil_runtime.model.scratch import scratch_folder
 from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.network.vit import ViT
 from edge_cil_runtime.probes import probe_pictures
 
 log = logging.getLogger("edge_cil")
 
-MAX_INT8_PROBE_ERROR = 0.45  # the probes are drawings, far from what int8 was calibrated on
+MAX_INT8_ERROR = 0.45  # on the test inputs, which are drawings, unlike the photos that int8 was calibrated on
+JITTER = 1e-3  # a relative change that float hardly notices, but that makes int8 round differently
+NOISE_MARGIN = 2  # an int8 engine may differ from its stored outputs by this many times its rounding noise
 
 Sample = tuple[str, np.ndarray]  # a class name, and an image's pixels
 
 
 class Exporter:
+    """Exports one model. Half of the samples calibrate int8, and each graph is checked on the other half."""
+
     def __init__(self, store: Store, samples: Sequence[Sample]) -> None:
         self.store, self.samples = store, samples
         self.classifier = Classifier(store.manifest(), store.get)
@@ -41,12 +47,11 @@ class Exporter:
         self._torch = TorchEncoder(ViT(self.network, store.get(self.network.backbone.weights)))
 
     def export(self, target: str, precision: str, layernorm: LayerNorm, destination: Store) -> Export:
-        """With "auto", the lowest precision that passes."""
-        for attempt in self._ladder(target, precision):
+        """Export for one target. The precision "auto" is the lowest one that passes its check."""
+        for attempt in self._precisions_to_try(target, precision):
             log.info("exporting for %s in %s", target, attempt)
-            with tempfile.TemporaryDirectory() as temporary:
-                folder = Path(temporary)
-                # An engine takes minutes to build, so the one that was checked is kept.
+            with scratch_folder(destination.folder) as folder:
+                # A TensorRT engine takes minutes to build, so the one that was checked is kept.
                 cache = destination.cache if target == "tensorrt" else folder / "cache"
                 graph = Graph(self.network, self._build(target, attempt, layernorm, folder), folder, cache)
                 try:
@@ -60,24 +65,38 @@ class Exporter:
         raise EdgeCilError(f"the {target} export failed its check ({failure}), and was not kept")
 
     def check(self, graph: Graph) -> Export:
-        """The export with what was measured of it, or `EngineFailed`."""
+        """Return the graph's record with its measurements filled in, or raise `EngineFailed`."""
         export = graph.export
-        with closing(self._open(graph)) as backend:
-            if backend.precision != export.precision:
-                raise EngineFailed(f"its engine works only in {backend.precision}")
-            probed = run_probes(backend, self.classifier.norms)
-            if failed := failed_cases(probed, export):
-                raise EngineFailed(f"it differs from torch on {', '.join(failed)}")
+        with closing(self._open(graph)) as encoder:
+            if encoder.precision != export.precision:
+                raise EngineFailed(f"its engine works only in {encoder.precision}")
+            measured = self._measure_parity(encoder, export)
             try:
-                found = self._collect(backend)
+                found = self._collect(encoder)
             except EdgeCilError as overflow:
                 raise EngineFailed(str(overflow)) from overflow
         agreement = compare(self._expected, found)
         if not agreement.passed:
             raise EngineFailed(str(agreement))
         log.info("%s: %s", export.label, agreement)
-        pass_ms = 0.0 if isinstance(backend, PortableEncoder) else found.pass_ms
-        return export.model_copy(update={"probe_error": float(probe_errors(probed, export).max()), "pass_ms": pass_ms})
+        pass_ms = 0.0 if isinstance(encoder, SimulatedEncoder) else found.pass_ms
+        return export.model_copy(update={**measured, "pass_ms": pass_ms})
+
+    def _measure_parity(self, encoder: Encoder, export: Export) -> dict[str, object]:
+        """Return the record's fields that the parity check reads at each load.
+
+        The smallest difference between two CPUs or library versions changes how int8 rounds all later values.
+        Jittered LayerNorm values have the same effect, so they show how far a correct engine can be from this one.
+        """
+        norms = self.classifier.norms
+        outputs = check_parity(encoder, norms, export)
+        measured: dict[str, object] = {"probe_error": float(relative_errors(outputs, export.references).max())}
+        if export.precision == "int8":
+            jittered = norms * np.random.RandomState(0).normal(1, JITTER, norms.shape).astype(np.float32)
+            noise = float(relative_errors(run_probes(encoder, jittered), outputs).max())
+            measured["own_outputs"] = outputs.tolist()
+            measured["own_tolerance"] = min(max(NOISE_MARGIN * noise, TOLERANCE), MAX_INT8_ERROR)
+        return measured
 
     def _open(self, graph: Graph) -> Encoder:
         try:
@@ -86,14 +105,14 @@ class Exporter:
             if is_installed(graph.export.target):
                 log.warning("%s", reason)
             log.info("checking the graph with ONNX Runtime; the device builds the engine, and checks it again")
-            return PortableEncoder(graph)
+            return SimulatedEncoder(graph)
 
-    def _ladder(self, target: str, precision: str) -> list[Precision]:
+    def _precisions_to_try(self, target: str, precision: str) -> list[Precision]:
         offered = TARGETS[target].precisions
         if precision not in ("auto", *offered):
             raise EdgeCilError(f"{target} has no {precision} export; choose from {', '.join(offered)}")
         if not self.samples and "int8" in offered:
-            reason = "int8 must be checked on real images, and the training images are not where they were; give --data"
+            reason = "int8 must be checked on real images, and none were found; give --data with a folder of them"
             if precision == "int8":
                 raise EdgeCilError(reason)
             if precision == "auto":
@@ -101,22 +120,25 @@ class Exporter:
         return [one for one in offered if precision in ("auto", one) and (self.samples or one != "int8")]
 
     def _build(self, target: str, precision: Precision, layernorm: LayerNorm, folder: Path) -> Export:
-        files = TARGETS[target].build(self._torch.vit, self.classifier.norms, precision, self._feeds())
-        return Export(
+        source = Source(trace_once(self._torch.vit), self.network, self.classifier.norms, self._calibration(), folder)
+        files, references = TARGETS[target].build(source, precision), self._references.tolist()
+        export = Export(
             target=target,
             precision=precision,
             layernorm=layernorm if target == "tensorrt" else "input",
             network=self.network.digest(),
             files={suffix: write_by_digest(folder, suffix, content).stem for suffix, content in files.items()},
-            references=self._references.tolist(),
-            probe_error=MAX_INT8_PROBE_ERROR / 2 if precision == "int8" else 0,
+            references=references,
             cpu=cpu_name(),
         )
+        # Until `check` has stored an int8 graph's own outputs, it can only be compared with torch's.
+        unmeasured = {"own_outputs": references, "own_tolerance": MAX_INT8_ERROR}
+        return export.model_copy(update=unmeasured) if precision == "int8" else export
 
-    def _feeds(self) -> list[Feed]:
-        """Every other picture passes through its class's adapter, so that the ranges suit both kinds of pass.
+    def _calibration(self) -> list[Feed]:
+        """Send every second picture through its class's adapter, so that the ranges suit both kinds of pass.
 
-        The probes are among them, which widens the ranges beyond the look of the training photos.
+        The test inputs are included, which widens the ranges beyond those of the training photos.
         """
         feeds = []
         digests = [self._adapter_of.get(name_key(name)) for name, _ in self.samples[::2]]
@@ -128,14 +150,14 @@ class Exporter:
             feeds.append({"pixels": pixels[None], "norms": self.classifier.norms, "adapter": adapter[None]})
         return feeds
 
-    def _collect(self, backend: Encoder) -> Outputs:
+    def _collect(self, encoder: Encoder) -> Outputs:
         held_out = self.samples[1::2] or self.samples
         pictures = np.stack([x for _, x in held_out]) if held_out else probe_pictures(self.network.preprocessing.size)
         for_adapters = {}
         for digest in sorted(self.classifier.adapters):
             own = [pixels for name, pixels in self.samples if self._adapter_of.get(name_key(name)) == digest]
             for_adapters[digest] = np.stack([*own, *pictures][:IMAGES_PER_ADAPTER])
-        return collect(backend, self.classifier, pictures, for_adapters)
+        return collect(encoder, self.classifier, pictures, for_adapters)
 
     @cached_property
     def _adapter_of(self) -> dict[str, str | None]:

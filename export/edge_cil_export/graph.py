@@ -1,76 +1,154 @@
-"""The network as one ONNX graph. LayerNorm values and the adapter are inputs, and no class is part of it."""
+"""Trace the network to one FP32 ONNX graph, and derive each target's graph from it. No class is part of a graph."""
 
 import copy
-import io
-import warnings
+import math
+from typing import Any
 
 import numpy as np
 import onnx
 import torch
+from onnx import TensorProto, helper, numpy_helper
+from onnxscript import opset18 as op
+from torch import Tensor, nn
 
 from edge_cil_runtime.backends.tensorrt.graphs import norm_names
+from edge_cil_runtime.model.manifest import Network
 from edge_cil_runtime.network.vit import ViT
 
-OPSET = 17  # the first with LayerNormalization, which keeps its statistics in fp32
+OPSET = 18  # the oldest that torch's exporter writes; TensorRT 10.3 reads up to 20
+IR_VERSION = 8  # the file format that came with that opset
+OUTPUTS = ("embedding", "patches")
+
+_last_trace: dict[Network, onnx.ModelProto] = {}
 
 
-def trace_graph(vit: ViT, norms: np.ndarray) -> onnx.ModelProto:
-    """Inputs: pixels [batch, size, size, 3] uint8, norms, adapter [batch, ...]. Output: embedding [batch, width]."""
-    return _trace(vit, norms, batched=("pixels", "adapter", "embedding"))
+class _AllOutputs(nn.Module):
+    def __init__(self, vit: ViT) -> None:
+        super().__init__()
+        self.vit = vit
+
+    def forward(self, pixels: Tensor, adapter: Tensor, norms: list[Tensor]) -> list[Tensor]:
+        results = self.vit.encode(pixels, norms, adapter, OUTPUTS)
+        return [results[name] for name in OUTPUTS]
 
 
-def trace_refittable(vit: ViT, norms: np.ndarray, half: bool) -> onnx.ModelProto:
-    """For TensorRT. Inputs: pixels [1, size, size, 3] uint8, adapter [batch, ...]. Output: fp32 [batch, width].
+def trace_once(vit: ViT) -> onnx.ModelProto:
+    """Return `trace(vit)`, which must not be changed. Tracing takes seconds, so the last result is kept."""
+    if vit.network not in _last_trace:  # a network's description includes the digest of its weights
+        _last_trace.clear()
+        _last_trace[vit.network] = trace(vit)
+    return _last_trace[vit.network]
 
-    The one picture fans out at the first adapter, so that a batch shares the blocks before it.
+
+def trace(vit: ViT) -> onnx.ModelProto:
+    """Return the graph that the others are derived from.
+
+    The inputs are `pixels` [batch, size, size, 3] uint8, `adapter` [batch, ...], and each LayerNorm scale and bias
+    under its own name. If those were traced as weights, the exporter would merge the ones with equal values.
     """
-    model = _trace(copy.deepcopy(vit).half() if half else vit, norms, batched=("adapter", "embedding"))
-    _name_norms(model.graph, norm_names(vit.network), norms.astype(np.float16 if half else np.float32))
-    if half:
-        [last] = (node for node in model.graph.node if "embedding" in node.output)
-        last.output[0] = "narrow_embedding"
-        model.graph.node.append(onnx.helper.make_node("Cast", last.output, ["embedding"], to=onnx.TensorProto.FLOAT))
-        model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
-    onnx.checker.check_model(model)
+    network, names = vit.network, norm_names(vit.network)
+    size, batch, aten = network.preprocessing.size, torch.export.Dim("batch"), torch.ops.aten
+    example = (  # of two pictures, because torch treats a size of 1 as a constant
+        torch.zeros(2, size, size, 3, dtype=torch.uint8),
+        torch.zeros(2, *network.adapter_shape),
+        [torch.zeros(network.backbone.width) for _ in names],
+    )
+    program = torch.onnx.export(
+        _AllOutputs(vit).eval(),
+        example,
+        input_names=["pixels", "adapter", *names],
+        output_names=OUTPUTS,
+        dynamic_shapes=({0: batch}, {0: torch.export.Dim.DYNAMIC}, [{}] * len(names)),
+        custom_translation_table={aten.scaled_dot_product_attention.default: _attention, aten.gelu.default: _gelu},
+        opset_version=OPSET,
+        verbose=False,
+    )
+    assert program is not None
+    model = program.model_proto
+    # The exporter's notes hold stack traces, with the paths of this installation.
+    graph = model.graph
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        part.ClearField("metadata_props")
+    # No size here is zero, and ONNX Runtime does not merge reshapes that have the attribute `allowzero`.
+    for node in graph.node:
+        if node.op_type == "Reshape":
+            node.ClearField("attribute")
+    model.ir_version = IR_VERSION
     return model
 
 
-def _name_norms(graph: onnx.GraphProto, names: list[str], norms: np.ndarray) -> None:
-    """Replace the input by a weight for each row. Traced as weights, rows of equal value would have been merged."""
-    [split] = (node for node in graph.node if "norms" in node.input)
-    name_of = dict(zip(split.output, names, strict=True))
-    squeezes = [node for node in graph.node if node.input and node.input[0] in name_of]
-    renamed = {node.output[0]: name_of[node.input[0]] for node in squeezes}
+def _attention(query: Any, key: Any, value: Any, attn_mask: None = None) -> Any:
+    """Write attention as the pattern that TensorRT and OpenVINO fuse, with its scale as one constant."""
+    scaled = op.Mul(query, _constant(query.shape[-1] ** -0.5))
+    return op.MatMul(op.Softmax(op.MatMul(scaled, op.Transpose(key, perm=[0, 1, 3, 2])), axis=-1), value)
+
+
+def _gelu(x: Any, approximate: str = "none") -> Any:
+    """Write GELU in an order that ONNX Runtime fuses into one operator. It does not fuse the exporter's own."""
+    if approximate == "tanh":
+        cubic = op.Add(x, op.Mul(_constant(0.044715), op.Mul(x, op.Mul(x, x))))
+        curve = op.Tanh(op.Mul(_constant(math.sqrt(2 / math.pi)), cubic))
+    else:
+        curve = op.Erf(op.Div(x, _constant(math.sqrt(2))))
+    return op.Mul(op.Mul(x, op.Add(curve, _constant(1.0))), _constant(0.5))
+
+
+def _constant(value: float) -> Any:
+    return op.Constant(value_float=value)
+
+
+def for_cpu(traced: onnx.ModelProto, network: Network) -> onnx.ModelProto:
+    """Return the graph with all LayerNorm values as one input, `norms`."""
+    model, names = copy.deepcopy(traced), norm_names(network)
+    graph = model.graph
+    del graph.input[-len(names) :]
+    graph.input.append(helper.make_tensor_value_info("norms", TensorProto.FLOAT, [len(names), network.backbone.width]))
+    graph.initializer.append(numpy_helper.from_array(np.array([-1], np.int64), "norms.flat_shape"))
+    graph.node.insert(0, helper.make_node("Reshape", ["norms", "norms.flat_shape"], ["norms.flat"], "flatten_norms"))
+    graph.node.insert(1, helper.make_node("Split", ["norms.flat"], names, "split_norms", num_outputs=len(names)))
+    return model
+
+
+def for_tensorrt(traced: onnx.ModelProto, network: Network, norms: np.ndarray, half: bool) -> onnx.ModelProto:
+    """Return the graph with each LayerNorm scale and bias as a named FP32 weight, which an engine can refit."""
+    model = copy.deepcopy(traced)
+    del model.graph.input[-len(norms) :]
+    model.graph.initializer.extend(map(numpy_helper.from_array, norms, norm_names(network)))
+    if half:
+        _convert_to_fp16(model.graph)
+    onnx.checker.check_model(model, full_check=True)
+    return model
+
+
+def _convert_to_fp16(graph: onnx.GraphProto) -> None:
+    """Compute everything in FP16 except LayerNorm, which also gives the graph's FP32 outputs.
+
+    TensorRT takes each layer's precision from its inputs. LayerNorm squares its input, and a ViT has activations
+    above 256, whose squares overflow FP16.
+    """
+    outputs, nodes = {value.name for value in graph.output}, []
+    fp32_weights = {name for node in graph.node if node.op_type == "LayerNormalization" for name in node.input[1:]}
+    for weight in graph.initializer:
+        if weight.data_type == TensorProto.FLOAT and weight.name not in fp32_weights:
+            weight.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weight).astype(np.float16), weight.name))
+    for value in graph.input:
+        if value.type.tensor_type.elem_type == TensorProto.FLOAT:
+            value.type.tensor_type.elem_type = TensorProto.FLOAT16
     for node in graph.node:
-        node.input[:] = [renamed.get(name, name) for name in node.input]
-    needed = {"embedding"}
-    for index in reversed(range(len(graph.node))):
-        if needed.isdisjoint(graph.node[index].output):
-            del graph.node[index]
+        if node.op_type == "Cast" and helper.get_node_attr_value(node, "to") == TensorProto.FLOAT:
+            nodes.append(_cast(node.input[0], node.output[0], TensorProto.FLOAT16))
+        elif node.op_type == "LayerNormalization":
+            source, result = node.input[0], node.output[0]
+            node.input[0] = f"{result}.input"
+            nodes += [_cast(source, node.input[0], TensorProto.FLOAT), node]
+            if result not in outputs:
+                node.output[0] = f"{result}.fp32"
+                nodes.append(_cast(node.output[0], result, TensorProto.FLOAT16))
         else:
-            needed.update(graph.node[index].input)
-    graph.input.remove(next(one for one in graph.input if one.name == "norms"))
-    graph.initializer.extend(map(onnx.numpy_helper.from_array, norms, names))
+            nodes.append(node)
+    del graph.node[:], graph.value_info[:]
+    graph.node.extend(nodes)
 
 
-def _trace(vit: ViT, norms: np.ndarray, batched: tuple[str, ...]) -> onnx.ModelProto:
-    size = vit.network.preprocessing.size
-    example = (
-        torch.zeros(1, size, size, 3, dtype=torch.uint8),
-        vit.mean.new_tensor(norms),
-        vit.mean.new_zeros(1, *vit.network.adapter_shape),
-    )
-    file = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about the sizes that we mean to be constants
-        torch.onnx.export(
-            vit,
-            example,
-            file,  # type: ignore[arg-type]
-            dynamo=False,  # the tracer keeps the modules' names on the nodes, which quantisation selects by
-            opset_version=OPSET,
-            input_names=["pixels", "norms", "adapter"],
-            output_names=["embedding"],
-            dynamic_axes={name: {0: "batch"} for name in batched},
-        )
-    return onnx.load_from_string(file.getvalue())
+def _cast(source: str, result: str, element_type: int) -> onnx.NodeProto:
+    return helper.make_node("Cast", [source], [result], f"cast.{result}", to=element_type)

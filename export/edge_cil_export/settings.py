@@ -5,13 +5,17 @@ from typing import Literal
 
 from edge_cil_runtime.settings import Settings, setting
 
-SAMPLES = 160  # half to calibrate on, and half to check on
+SAMPLES = 160  # real images: half calibrate int8, and the graph is checked on the other half
 
 
 @dataclass(frozen=True)
 class ExportSettings(Settings):
-    target: Literal["auto", "tensorrt", "openvino", "onnxruntime"] = setting("auto", "auto is each one installed here.")
-    precision: Literal["auto", "fp32", "fp16", "int8"] = setting("auto", "auto is the lowest that passes its check.")
+    target: Literal["auto", "tensorrt", "openvino", "onnxruntime"] = setting(
+        "auto", "The backend to export for; auto is every one that is installed."
+    )
+    precision: Literal["auto", "fp32", "fp16", "int8"] = setting(
+        "auto", "Precision of the exported graphs; auto is the lowest that passes its check."
+    )
     layernorm: Literal["refit", "input"] | None = setting(
-        None, "How TensorRT gets adapted LayerNorm values.  [default: as before, at first refit]"
+        None, "How TensorRT receives adapted LayerNorm values.  [default: as in the last export, else refit]"
     )

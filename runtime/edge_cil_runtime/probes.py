@@ -1,4 +1,4 @@
-"""Pictures that the code draws itself, the same on every machine."""
+"""Test inputs: pictures that the code draws itself, and that are the same on every machine."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ PROBES = 4
 
 
 def probe_pictures(size: int) -> np.ndarray:
-    """[PROBES, size, size, 3]: overlapping discs of many sizes, which excite a network much as photos do."""
+    """Return [PROBES, size, size, 3] pictures of overlapping discs, which give activations much like a photo's."""
     random = np.random.RandomState(0)  # numpy never changes this generator's sequence
     rows, columns = np.ogrid[:size, :size]
     pictures = np.empty((PROBES, size, size, 3), np.uint8)
@@ -17,12 +17,12 @@ def probe_pictures(size: int) -> np.ndarray:
             row, column = random.randint(0, size, 2)
             radius = random.randint(1, 2 + size // (2 + 2 * index))
             picture[(rows - row) ** 2 + (columns - column) ** 2 <= radius**2] = tint + random.randint(0, 128, 3)
-    # On flat colour the smallest rounding moves an embedding far, which a photo's grain prevents.
+    # Add noise, as a photo has. On flat colour, the smallest rounding error moves an embedding far.
     return (pictures + random.randint(-20, 21, pictures.shape)).clip(0, 255).astype(np.uint8)
 
 
 def empty_pictures(size: int) -> np.ndarray:
-    """[16, size, size, 3]: what a covered, dazzled or failing sensor gives."""
+    """Return [16, size, size, 3] flat and noisy pictures, as a covered, overexposed or failing sensor gives."""
     random = np.random.RandomState(0)
     colours = [(0, 0, 0), (128, 128, 128), (255, 255, 255), (200, 60, 50), (60, 170, 70), (50, 70, 200), (220, 200, 80)]
     flat = [np.full((size, size, 3), colour) for colour in colours]

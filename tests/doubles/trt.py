@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 import numpy as np
 import onnx
 
-from edge_cil_export.portable import open_session
+from edge_cil_export.simulation import open_session
 from tests.doubles import cuda as _cuda
 
 __version__ = "10.3.0"

@@ -72,7 +72,7 @@ def test_an_adapter_that_is_ignored_and_a_change_that_stays_are_caught(exported,
 
     monkeypatch.setattr(OnnxRuntimeEncoder, "encode", faulty)
     found = by_subject(check_model(exported))["onnxruntime fp32"]
-    assert "differs from torch on an adapter switch" in found and "a change is not undone" in found
+    assert "differs from the stored outputs on an adapter switch" in found and "a change is not undone" in found
 
 
 def test_the_usual_traps_on_a_jetson_each_name_the_fix(tmp_path, monkeypatch):

@@ -103,7 +103,7 @@ def test_on_a_jetson_it_compares_refit_with_input_and_reads_the_sensors(doubles,
     doubles.trt._faults.add("refits ignored")
     report = profiling.profile(jetson_model, None, settings, jetson).report
     assert [one["backend"] for one in report["backends"]] == ["tensorrt fp16 input"]
-    assert "differs from torch" in report["failures"]["tensorrt fp16 refit"]
+    assert "differs from the stored outputs" in report["failures"]["tensorrt fp16 refit"]
 
 
 @pytest.mark.parametrize(

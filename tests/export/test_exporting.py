@@ -1,18 +1,27 @@
+import copy
 import os
 import shutil
+import signal
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import edge_cil
 from edge_cil import EdgeCilError
+from edge_cil.doctor.model import check_model
+from edge_cil_export.quantisation import float_products
 from edge_cil_export.targets import TARGETS
+from edge_cil_runtime.model.scratch import scratch_folder
 from edge_cil_runtime.model.store import Store
-from tests.conftest import cli
+from tests.runtime.backends.encoding import opened
+
+pytestmark = pytest.mark.filterwarnings("error::DeprecationWarning", "error::FutureWarning")
 
 
 def contents(folder):
@@ -23,19 +32,17 @@ def graphs(folder):
     return {name for name in contents(folder) if not name.endswith(".json")}
 
 
-def spoil(monkeypatch, target, precisions, weight="blocks.0.reduce.bias"):
-    """At these precisions, the target exports a network with a wrong weight."""
+def spoil(monkeypatch, target, precisions):
+    """Make the target export a network with a wrong bias, at these precisions."""
     build = TARGETS[target].build
 
-    def wrong(vit, norms, precision, feeds):
-        if precision not in precisions:
-            return build(vit, norms, precision, feeds)
-        values = vit.get_parameter(weight)
-        kept = values.clone()
-        values[::2] += 3
-        files = build(vit, norms, precision, feeds)
-        values.copy_(kept)
-        return files
+    def wrong(source, precision):
+        traced = copy.deepcopy(source.traced)
+        [bias] = (weight for weight in traced.graph.initializer if weight.name.endswith("blocks.0.reduce.bias"))
+        values = onnx.numpy_helper.to_array(bias).copy()
+        values[::2] += 3 * (precision in precisions)
+        bias.CopyFrom(onnx.numpy_helper.from_array(values, bias.name))
+        return build(replace(source, traced=traced), precision)
 
     monkeypatch.setitem(TARGETS, target, replace(TARGETS[target], build=wrong))
 
@@ -57,6 +64,23 @@ def test_int8_keeps_torchs_answers(model, photos, target):
     with edge_cil.load(model, backend=target) as ours, edge_cil.load(model, backend="torch") as reference:
         paths = sorted((photos / "first").glob("*/*"))
         assert np.mean([ours.predict(one).top[0].label == reference.predict(one).top[0].label for one in paths]) > 0.9
+
+
+def test_int8_is_chosen_by_structure_and_onnxruntime_fuses_the_graph(model, tmp_path):
+    graph = onnx.load(next(model.glob("exports/*.onnx"))).graph
+    for node in graph.node:
+        node.name = ""
+    # Each block has two adapter products, and the last has six on its class token.
+    assert len(float_products(graph)) == 2 * 2 + 6
+    [export] = edge_cil.export(model, target="onnxruntime", precision="int8")
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    onnxruntime.InferenceSession(export.path(model / "exports", ".onnx"), options)
+    counts = Counter(node.op_type for node in onnx.load(tmp_path / "optimised.onnx").graph.node)
+    # In int8: the first block's six linear layers, and the last block's keys and values.
+    assert counts["DynamicQuantizeMatMul"] + counts["MatMulIntegerToFloat"] == 6 + 2
+    assert (counts["Gelu"] + counts["BiasGelu"], counts["LayerNormalization"]) == (2, 6)
 
 
 def test_auto_steps_up_from_a_precision_that_fails_its_check(model, monkeypatch, caplog):
@@ -119,15 +143,62 @@ def test_out_keeps_away_from_other_files(trained, tmp_path):
     assert os.listdir(tmp_path) == ["notes.txt"]
 
 
-@pytest.mark.parametrize("pattern", ["*.onnx", "onnxruntime.json"])
-def test_a_damaged_file_is_named_and_exporting_mends_it(model, photos, pattern):
+@pytest.mark.parametrize(
+    ("target", "pattern", "damage"),
+    [
+        ("onnxruntime", "*.onnx", lambda content: content[:-9]),
+        ("openvino", "*.bin", lambda content: content[:-9]),
+        ("onnxruntime", "onnxruntime.json", lambda content: content[:-9]),
+        ("openvino", "openvino.json", lambda content: b"\xff" * len(content)),
+        ("openvino", "openvino.json", lambda content: content.replace(b"[[", b"[[0,", 1)),
+        ("openvino", "openvino.json", lambda content: content.replace(b".bin", b".bim")),
+    ],
+)
+def test_a_damaged_file_blocks_only_its_own_backend_until_an_export_repairs_it(model, target, pattern, damage):
     [path] = (model / "exports").glob(pattern)
-    path.write_bytes(path.read_bytes()[:-9])
-    photo = next((photos / "test" / "gear").iterdir())
-    [line] = cli("predict", model, photo, "--backend", "onnxruntime", status=1).stderr.splitlines()
-    assert f"{path} is damaged" in line and "export" in line
-    edge_cil.export(model, target="onnxruntime", precision="fp32")
-    edge_cil.load(model, backend="onnxruntime").close()
+    path.write_bytes(damage(path.read_bytes()))
+    [other] = {"onnxruntime", "openvino"} - {target}
+    for backend in ("auto", other):
+        with opened(model, backend) as encoder:
+            assert encoder.name == other
+    with pytest.raises(EdgeCilError) as error, opened(model, target):
+        pass
+    assert str(error.value).startswith(f"{path} is damaged")
+    assert str(error.value).endswith(f"run: edge-cil export {model} --target {target}")
+    assert [finding.detail for finding in check_model(model) if finding.status == "fail"] == [str(error.value)]
+    edge_cil.export(model, target=target, precision="fp32")
+    with opened(model, target) as encoder:
+        assert encoder.name == target
+
+
+@pytest.mark.parametrize("then", ["export", "teach"])
+def test_the_next_change_removes_what_a_killed_export_left_but_spares_a_running_one(model, photos, then):
+    killed_while_publishing = """
+import os, signal, sys
+from edge_cil_runtime.model.files import write_by_digest
+from edge_cil_runtime.model.scratch import scratch_folder
+from edge_cil_runtime.model.store import Store
+store = Store(sys.argv[1])
+with scratch_folder(store.folder) as folder:
+    write_by_digest(folder, ".onnx", b"a graph")
+    os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    write_by_digest(store.exports, ".onnx", b"a graph")
+"""
+
+    def hidden():
+        return {path for path in model.rglob(".*") if path.name != ".lock"}
+
+    with scratch_folder(model):
+        running = hidden()
+        assert subprocess.run([sys.executable, "-c", killed_while_publishing, model]).returncode == -signal.SIGKILL
+        assert len(hidden() - running) == 3
+        if then == "export":
+            edge_cil.export(model, target="onnxruntime", precision="fp32")
+        else:
+            with edge_cil.load(model) as loaded:
+                loaded.teach("key", photos / "extra" / "key")
+        assert hidden() == running
+    assert not hidden()
 
 
 def test_without_images_it_stays_in_float(jetson_model):
@@ -173,7 +244,8 @@ print([name for name, module in sys.modules.items() if module and name.startswit
     home.mkdir()
     # These libraries keep quiet where they think that they are in CI.
     kept = {name: value for name, value in os.environ.items() if name not in ("CI", "NNCF_CI", "ORT_DISABLE_TELEMETRY")}
-    command, environment = [sys.executable, "-c", watched, model], {**kept, "HOME": str(home)}
+    command, environment = [sys.executable, "-W", "always", "-c", watched, model], {**kept, "HOME": str(home)}
     result = subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment)
     assert result.stdout.splitlines() == ["['int8', 'int8']", "[]"], result.stderr
+    assert "Warning" not in result.stderr
     assert not [path for path in home.rglob("*") if path.is_file()]

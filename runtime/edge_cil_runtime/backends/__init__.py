@@ -12,10 +12,10 @@ from typing import get_args
 import numpy as np
 
 from edge_cil_runtime.backends.base import Encoder, EngineFailed, Graph, Unavailable
-from edge_cil_runtime.backends.proof import prove
+from edge_cil_runtime.backends.parity import check_parity
 from edge_cil_runtime.backends.tensorrt.fallbacks import open_first_working
 from edge_cil_runtime.errors import EdgeCilError, how_to_install
-from edge_cil_runtime.model.exports import Export, LayerNorm, read_exports
+from edge_cil_runtime.model.exports import DamagedExport, Export, LayerNorm, damaged_exports, read_exports
 from edge_cil_runtime.model.manifest import Network
 from edge_cil_runtime.model.store import Store
 
@@ -58,7 +58,7 @@ def open_proven(graph: Graph, norms: np.ndarray, retry: bool = False) -> Encoder
     def open_checked(variant: Graph) -> Encoder:
         with ExitStack() as on_failure:
             encoder = on_failure.enter_context(closing(open_graph(variant)))
-            prove(encoder, norms, variant.export)
+            check_parity(encoder, norms, variant.export)
             on_failure.pop_all()
             return encoder
 
@@ -72,7 +72,7 @@ def open_encoder(store: Store, network: Network, norms: np.ndarray, name: str) -
     for export in named_exports(store, network, name):
         try:
             return open_proven(Graph(network, export, store.exports, store.cache), norms)
-        except (EngineFailed, Unavailable) as failure:
+        except (DamagedExport, EngineFailed, Unavailable) as failure:
             if name != "auto":
                 raise
             log.warning("%s; trying the next backend", failure)
@@ -90,8 +90,12 @@ def named_exports(store: Store, network: Network, name: str) -> list[Export]:
     """Return the named backend's export, or for "auto" all whose library is installed, fastest first."""
     if name == "torch":
         return []
-    exports = read_exports(store, network)
+    exports, damaged = read_exports(store, network), damaged_exports(store, network)
+    if name in damaged:
+        raise damaged[name]
     if name == "auto":
+        for damage in damaged.values():
+            log.warning("%s", damage)
         return _fastest_first(exports)
     if name not in exports:
         raise EdgeCilError(

@@ -17,6 +17,7 @@ from filelock import FileLock
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.files import PARTIAL, Damaged, read_by_digest, write_atomically, write_by_digest
 from edge_cil_runtime.model.manifest import FORMAT, Manifest, digest_of
+from edge_cil_runtime.model.scratch import remove_abandoned_scratch
 
 HISTORY = 20
 BLOB_NAME = re.compile(r"[0-9a-f]{32}\.safetensors")
@@ -151,7 +152,8 @@ class Store:
         for name in os.listdir(self._blobs):
             if name[:32].encode(errors="replace") not in named and BLOB_NAME.fullmatch(name):
                 (self._blobs / name).unlink()
-        for folder in (self.folder, self._blobs, self._history):
+        remove_abandoned_scratch(self.folder)
+        for folder in (self.folder, self._blobs, self._history, self.exports):
             for path in folder.glob(f".*{PARTIAL}"):
                 path.unlink()
 

@@ -101,7 +101,7 @@ def test_closing_frees_all_device_and_pinned_memory(jetson_model):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("refits ignored", "differs from torch on a change of LayerNorm"),
+        ("refits ignored", "differs from the stored outputs on a change of LayerNorm"),
         ("missing weights", "without tmp_weight_2"),
         ("no refittable build", "could not find any implementation"),
     ],
@@ -163,7 +163,7 @@ def test_ctrl_c_in_any_callback_stops_the_build_and_starts_no_other(jetson_model
     assert served_by(jetson_model) == "tensorrt fp16 refit"
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("blind", "differs from torch"), ("no build", "could not build")])
+@pytest.mark.parametrize(("fault", "cause"), [("blind", "the stored outputs"), ("no build", "could not build")])
 def test_a_wrong_engine_never_serves(jetson_model, exported, caplog, fault, cause):
     shutil.copytree(exported / "exports", jetson_model / "exports", dirs_exist_ok=True)
     trt._faults.add(fault)
