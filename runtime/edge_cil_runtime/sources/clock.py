@@ -10,12 +10,13 @@ class StreamClock:
     """
 
     WINDOW_SECONDS = 10.0  # older packets are forgotten, because the two clocks drift apart
+    RESTART_SECONDS = 2.0  # timestamps that go back by more have started again; B-frames go back by less
     WAIT_SECONDS = 0.002  # a read that takes longer found the queues empty
 
     def __init__(self, requested: float) -> None:
         self._requested = requested
         self._offsets: deque[tuple[float, float]] = deque()  # (arrival, arrival - stamp), with increasing offsets
-        self._caught_up = False
+        self._caught_up, self._last_stamp = False, 0.0
         self._arrivals = deque([requested], maxlen=2)  # without timestamps, the earlier one dates a frame
 
     def observe(self, stamp: float | None, asked: float, arrived: float) -> float:
@@ -26,6 +27,9 @@ class StreamClock:
             self._arrivals.append(arrived)
         if stamp is None:
             return 0.0
+        if stamp < self._last_stamp - self.RESTART_SECONDS:
+            self._offsets.clear()
+        self._last_stamp = stamp
         while self._offsets and self._offsets[-1][1] >= arrived - stamp:
             self._offsets.pop()
         self._offsets.append((arrived, arrived - stamp))

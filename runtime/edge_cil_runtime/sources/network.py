@@ -21,6 +21,7 @@ from edge_cil_runtime.sources.redaction import fingerprint, redact
 
 PIXELS_PER_THREAD = 1920 * 1088  # each further decoding thread delays the stream by one frame
 MAX_LAG_SECONDS = 5.0  # beyond this, reconnecting is the only way to catch up
+FILE_SCHEMES = ("http", "https", "file")  # these may name a video that has an end
 NO_VERIFY = "#no-verify"  # at the end of a URL, it accepts any TLS certificate
 HINT = "check the address, and that the camera sends a key frame at least every 4 seconds"
 
@@ -28,7 +29,7 @@ HINT = "check the address, and that the camera sends a key frame at least every 
 def open_url(url: str, default_fps: float) -> Source:
     remote, identity = _Remote(url, default_fps), fingerprint(url)
     try:
-        if remote.scheme in ("http", "https") and call_in_background(remote.is_recording, OPEN_SECONDS):
+        if remote.scheme in FILE_SCHEMES and call_in_background(remote.is_recording, OPEN_SECONDS):
             return call_in_background(remote.open_recording)
     except TimeoutError:
         raise EdgeCilError(f"cannot open {remote.name}: it gave no picture within {OPEN_SECONDS} seconds") from None
@@ -86,7 +87,7 @@ class _Remote:
             return open_container(copy.name)
 
     def _open(self, container_format: str | None = None) -> Any:
-        # FFmpeg's own timeouts, because PyAV's call back into Python, which is unsafe while the interpreter exits.
+        # These are FFmpeg's own timeouts. PyAV's timeout calls back into Python, which is unsafe while Python exits.
         timeout = str(OPEN_SECONDS * 10**6)
         options = {"rw_timeout": timeout, "tls_verify": str(int(self._verify))}
         options["reconnect"] = "1"  # resumes a file's download, if the server drops it while inference catches up

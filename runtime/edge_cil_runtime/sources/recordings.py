@@ -74,10 +74,8 @@ class _Recording:
                     index, damaged = index + 1, damaged + 1 if picture is None else 0
                 yield None
         if self._cut_short:
-            yield Event(
-                "unreadable",
-                f"cannot read all of {self._name}: it is cut short or damaged, and gave {index - damaged} frames",
-            )
+            cause = f"it is cut short or damaged, and ends after {index - damaged} frames"
+            yield Event("unreadable", f"cannot read all of {self._name}: {cause}")
         elif damaged:
             yield self._damage_event(index - damaged, index - 1)
 
@@ -111,10 +109,8 @@ class _Recording:
 
     def _stated_seconds(self) -> float:
         """Return the duration in the header. For other formats, FFmpeg only estimates one from the data."""
-        if self._format == "avi":
-            return (
-                self._decoder.stream.frames * float(self._decoder.stream.time_base) if self._container.size > 0 else 0
-            )
+        if self._format == "avi" and (self._container.size or 0) > 0:  # one that is written to a pipe states no length
+            return self._decoder.stream.frames * float(self._decoder.stream.time_base)
         return (self._container.duration or 0) / pyav().time_base if self._format in ("matroska", "flv") else 0
 
     def _end_tolerance(self) -> float:

@@ -14,6 +14,7 @@ from edge_cil_runtime.sources.frames import Frame
 from edge_cil_runtime.sources.opencv import opencv
 from edge_cil_runtime.sources.opening import open_source
 from tests.conftest import SOURCE_PATH, json_lines
+from tests.rig import free_port
 
 CAMERAS = [
     *("0", "12", "0:1920x1080@30", "/dev/video2", "/dev/v4l/by-id/usb-cam", "csi:0", "CSI:1"),
@@ -189,18 +190,33 @@ def test_a_real_pipeline_gives_rgb_frames(system_python, pipeline):
     assert json_lines(result.stdout) == [[720, 1280, 1, 0, 0]], result.stderr
 
 
-def test_a_pipeline_that_goes_silent_is_lost_and_opened_again(system_python):
-    code = """
-import itertools, json, sys, threading
-from edge_cil_runtime.sources import opening, reconnecting
-reconnecting.SILENCE_SECONDS = 0.5
-items = opening.open_source(sys.argv[1], 30).read(threading.Event())
-print(json.dumps(list(itertools.islice((item.kind for item in items if hasattr(item, "kind")), 2))))
+SILENT_SENDER = """
+import io, socket, sys, threading, time
+from PIL import Image
+from edge_cil_runtime.sources.opening import open_source
+
+def send():
+    Image.new("RGB", (64, 48)).save(picture := io.BytesIO(), "JPEG")
+    while sending.wait():
+        socket.socket(type=socket.SOCK_DGRAM).sendto(picture.getvalue(), ("127.0.0.1", int(sys.argv[1])))
+        time.sleep(0.03)
+
+sending = threading.Event()
+sending.set()
+threading.Thread(target=send, daemon=True).start()
+source = open_source(f"udpsrc address=127.0.0.1 port={sys.argv[1]} caps=image/jpeg ! jpegdec", 30)
+events = (item.kind for item in source.read(threading.Event()) if hasattr(item, "kind"))
+for change in (sending.clear, sending.set, sending.clear):  # it exits while OpenCV is blocked
+    change()
+    print(next(events))
 """
-    # After its first frames, the test source runs on, and the filter lets no more through.
-    silent = "videotestsrc is-live=true ! videorate drop-only=true max-rate=1 rate=0.001 ! videoconvert"
-    result = system_python(code, silent)
-    assert result.returncode == 0 and json_lines(result.stdout) == [["camera_lost", "camera_back"]], result.stderr
+
+
+def test_a_pipeline_that_goes_silent_is_lost_and_comes_back(system_python):
+    result = system_python(SILENT_SENDER, free_port())
+    assert (result.returncode, result.stdout.split()) == (0, ["camera_lost", "camera_back", "camera_lost"]), (
+        result.stderr
+    )
 
 
 def test_a_model_answers_a_real_pipeline(system_python, exported, photos):

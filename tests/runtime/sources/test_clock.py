@@ -35,3 +35,9 @@ def test_a_drifting_clock_is_followed(speed):
     for second in range(10_000):
         assert receive(clock, speed * second, 100 + second) == 0
         assert -0.02 < clock.sent(speed * second) - (100 + second) < 1e-9
+
+
+def test_timestamps_may_start_again():
+    clock = StreamClock(requested=99)
+    receive(clock, 5000, 100)
+    assert receive(clock, 0, 101, waited=False) == 0 and clock.sent(0) == 101
