@@ -102,12 +102,14 @@ def test_a_network_that_overflows_fp16_is_exported_in_fp32(model):
     assert onnx.load(export.path(store.exports, ".onnx")).graph.input[1].type.tensor_type.elem_type == 1
 
 
-def test_a_failed_export_never_replaces_a_good_one(model, monkeypatch):
+def test_a_failed_export_never_replaces_a_good_one(model, monkeypatch, tmp_path):
     before = contents(model)
     spoil(monkeypatch, "onnxruntime", {"int8", "fp32"})
     with pytest.raises(EdgeCilError, match=r"failed its check .* was not kept"):
         edge_cil.export(model, target="onnxruntime")
-    assert contents(model) == before
+    with pytest.raises(EdgeCilError, match="failed its check"):
+        edge_cil.export(model, out=tmp_path / "copy", target="onnxruntime", precision="fp32")
+    assert contents(model) == before and not (tmp_path / "copy").exists()
 
 
 def test_a_new_task_leaves_every_graph_as_it_was(model, portable, photos):

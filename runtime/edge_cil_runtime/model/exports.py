@@ -27,7 +27,12 @@ class DamagedExport(EdgeCilError):
 
 
 class Export(Record):
-    """One exported graph, as `edge_cil.export` returns it and as `exports/TARGET.json` stores it."""
+    """One exported graph, as `edge_cil.export` returns it and as `exports/TARGET.json` stores it.
+
+    Example:
+        >>> [(one.target, one.precision) for one in edge_cil.export("shop")]
+        [('onnxruntime', 'int8'), ('openvino', 'int8')]
+    """
 
     target: str
     precision: Precision

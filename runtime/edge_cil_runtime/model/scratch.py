@@ -20,12 +20,19 @@ def scratch_folder(model: Path) -> Iterator[Path]:
     folder = model / f"{PREFIX}{secrets.token_hex(8)}"
     with ExitStack() as stack:
         try:
-            model.mkdir(parents=True, exist_ok=True)
+            if not model.exists():
+                model.mkdir(parents=True, exist_ok=True)
+                stack.callback(_remove_if_empty, model)
             stack.enter_context(_locked_then_removed(folder))
             folder.mkdir()
         except OSError as error:
             raise EdgeCilError(f"cannot write to {model}: {error.strerror}") from error
         yield folder
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def remove_abandoned_scratch(model: Path) -> None:

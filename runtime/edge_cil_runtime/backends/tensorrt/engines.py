@@ -13,7 +13,7 @@ from edge_cil_runtime.backends.tensorrt.device import open_device
 from edge_cil_runtime.backends.tensorrt.graphs import engine_graph, norm_names
 from edge_cil_runtime.backends.tensorrt.library import checked, load_tensorrt
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.model.files import Damaged, read_by_digest, write_by_digest
+from edge_cil_runtime.model.files import PARTIAL, Damaged, read_by_digest, write_by_digest
 from edge_cil_runtime.model.manifest import digest_of
 
 log = logging.getLogger("edge_cil")
@@ -74,5 +74,5 @@ def _read(folder: Path, suffix: str) -> bytes:
 
 def _replace(folder: Path, suffix: str, content: bytes) -> None:
     written = write_by_digest(folder, suffix, content)
-    for path in set(folder.glob(f"*{suffix}")) - {written}:
+    for path in {*folder.glob(f"*{suffix}"), *folder.glob(f".*{PARTIAL}")} - {written}:  # a killed build leaves parts
         path.unlink(missing_ok=True)
