@@ -87,7 +87,7 @@ def reference(request):
 def test_each_pass_gets_its_own_picture_adapter_and_layernorm_values(encoder, norms, reference):
     encoder.prepare_for_batches()
     calls = random_calls(encoder.network, norms, [MAX_BATCH + 2, 1, 1, 2, 1, 3, 1])
-    outputs = sorted(encoder.outputs & reference.outputs)
+    outputs = ["patches", "embedding"]
     results = [encoder.encode(*call, outputs) for call in calls]  # all are kept, so that a reused buffer would show
     for call, result in zip(calls, results, strict=True):
         for name, expected in reference.encode(*call, outputs).items():
@@ -112,7 +112,9 @@ def test_it_takes_any_call_that_the_interface_allows(encoder, norms):
     flipped = PICTURES[1][::-1, :, ::-1]
     expected = embed(encoder, flipped.copy(), norms, [None])
     assert np.array_equal(embed(encoder, flipped, norms, [None]), expected)
+    assert np.array_equal(encoder.encode([flipped], norms, [None], ["embedding", "patches"])["embedding"], expected)
     assert list(encoder.encode([flipped], norms, [None])) == ["embedding"]
+    assert list(encoder.encode([flipped], norms, [None], ["patches"])) == ["patches"]
     assert encoder.encode([], norms, [])["embedding"].shape == (0, expected.shape[1])
     with pytest.raises(EdgeCilError, match="no attention output"):
         encoder.encode([flipped], norms, [None], ["attention"])

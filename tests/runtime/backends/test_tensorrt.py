@@ -45,6 +45,9 @@ def test_a_switch_costs_one_refit_and_the_same_arrays_cost_none(encoder, stored)
     embed(encoder, PICTURE, stored, [first, second])
     assert cuda._calls == {"htod": 1, "execute": 1, "dtoh": 1}
     cuda._calls.clear()
+    encoder.encode(PICTURES[:2], stored, [first, second], ["embedding", "patches"])
+    assert cuda._calls == {"htod": 1, "execute": 1, "dtoh": 2}
+    cuda._calls.clear()
     for _ in range(3):
         embed(encoder, PICTURE, adapted, [None])
         embed(encoder, PICTURE, stored, [second])
