@@ -1,7 +1,7 @@
 """Learn new classes without forgetting old ones, and answer a camera within a latency budget."""
 
-from edge_cil.api import evaluate, export, load, train
+from edge_cil.api import evaluate, export, load, rebuild, train
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.settings import PlasticSettings
 
-__all__ = ["EdgeCilError", "PlasticSettings", "evaluate", "export", "load", "train"]
+__all__ = ["EdgeCilError", "PlasticSettings", "evaluate", "export", "load", "rebuild", "train"]

@@ -10,15 +10,27 @@ from edge_cil_runtime.settings import LoadSettings
 
 if TYPE_CHECKING:
     from edge_cil_runtime.model.exports import Export
+    from edge_cil_runtime.model.manifest import Manifest
     from edge_cil_runtime.pipeline.streaming import StreamingModel
 
 
-def train(model: PathLike, data: PathLike, **options: Any) -> None:
+def train(
+    model: PathLike,
+    data: PathLike,
+    *,
+    keep_photos: bool | None = None,
+    reject_rate: float | None = None,
+    restore: bool = False,
+    **options: Any,
+) -> None:
     """Create a model, or add classes and images to one.
 
     Args:
         model: The model's folder.
         data: A folder with a folder of images for each class, or a CSV file of paths and labels.
+        keep_photos: Whether the model keeps a small copy of each photo. A new model does by default.
+        reject_rate: The fraction of known things that the model may call unknown.
+        restore: Also learn the photos and classes that were forgotten or moved.
         **options: The options of `edge-cil train`, such as `epochs` and `backbone`.
 
     Example:
@@ -28,13 +40,21 @@ def train(model: PathLike, data: PathLike, **options: Any) -> None:
 
     _check_paths(model=model, data=data)
     dataset = read_dataset(data, "train")
-    trainer = require("edge_cil.training.train", "train").Trainer(model, options)
-    if trainer.learn(dataset, source=os.path.realpath(data)) and trainer.store.exports.exists():
+    trainer = require("edge_cil.training.train", "train").Trainer(
+        model, options, keep_photos=keep_photos, reject_rate=reject_rate
+    )
+    if trainer.learn(dataset, os.path.realpath(data), restore) and trainer.store.exports.exists():
         require("edge_cil.exporting", "train").recheck_exports(model, dataset)
 
 
 def export(
-    model: PathLike, data: PathLike | None = None, out: PathLike | None = None, **options: Any
+    model: PathLike,
+    data: PathLike | None = None,
+    out: PathLike | None = None,
+    *,
+    with_photos: bool = False,
+    replace: bool = False,
+    **options: Any,
 ) -> list["Export"]:
     """Export a model to the fast engines, and check each against torch.
 
@@ -42,6 +62,8 @@ def export(
         model: The model's folder.
         data: Images to calibrate and check on, if not the model's own.
         out: A folder for a complete, exported copy. By default the model is exported in place.
+        with_photos: Copy the kept photos to `out` too.
+        replace: If `out` holds a model, drop its classes. By default they are merged in.
         **options: The options of `edge-cil export`, such as `target` and `precision`.
 
     Returns:
@@ -53,7 +75,27 @@ def export(
     from edge_cil import exporting
 
     _check_paths(model=model, data=data or "", out=out or "")
-    return exporting.export(model, data, out, ExportSettings(**options))
+    return exporting.export(model, data, out, ExportSettings(**options), with_photos, replace)
+
+
+def rebuild(model: PathLike, backbone: str | None = None, skip_missing: bool = False) -> "Manifest":
+    """Embed a model's kept photos again, as one revision that can be undone.
+
+    Args:
+        model: The model's folder.
+        backbone: Move to this backbone, given as a timm name or a folder. That needs the `train` extra.
+        skip_missing: Move even if some photos are not kept, and leave those out.
+
+    Returns:
+        The new revision.
+
+    Example:
+        >>> edge_cil.rebuild("shop", backbone="vit_tiny_patch16_224.augreg_in21k_ft_in1k")
+    """
+    from edge_cil import rebuilding
+
+    _check_paths(model=model)
+    return rebuilding.rebuild(model, backbone and os.fspath(backbone), skip_missing)
 
 
 def load(model: PathLike, **options: Any) -> "StreamingModel":

@@ -1,11 +1,12 @@
-"""`export`: find real images to check on, and export for each target."""
+"""`export`: choose real photos to calibrate and check on, and export for each target."""
 
 import logging
 import os
 import random
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice, zip_longest
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from edge_cil.data.dataset import Dataset, read_dataset
@@ -15,10 +16,13 @@ from edge_cil_runtime.backends import is_installed, open_proven
 from edge_cil_runtime.backends.base import EngineFailed, Graph
 from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.errors import EdgeCilError, require
+from edge_cil_runtime.loaded import open_editor
 from edge_cil_runtime.model.exports import Export, publish_export, read_exports
 from edge_cil_runtime.model.files import write_atomically
-from edge_cil_runtime.model.manifest import Manifest
+from edge_cil_runtime.model.manifest import Preprocessing
 from edge_cil_runtime.model.store import Store
+from edge_cil_runtime.teach.draft import Draft
+from edge_cil_runtime.teach.transfer import check_nothing_is_lost, install
 
 if TYPE_CHECKING:
     from edge_cil_export.exporter import Exporter, Sample
@@ -26,7 +30,14 @@ if TYPE_CHECKING:
 log = logging.getLogger("edge_cil")
 
 
-def export(folder: PathLike, data: PathLike | None, out: PathLike | None, settings: ExportSettings) -> list[Export]:
+def export(
+    folder: PathLike,
+    data: PathLike | None,
+    out: PathLike | None,
+    settings: ExportSettings,
+    with_photos: bool,
+    replace: bool,
+) -> list[Export]:
     store = Store(folder)
     manifest = store.manifest()
     if manifest.network.tuning != "adapter":
@@ -38,17 +49,26 @@ def export(folder: PathLike, data: PathLike | None, out: PathLike | None, settin
     destination = store if out is None or os.path.realpath(out) == os.path.realpath(folder) else Store(out)
     if not destination.exists():
         destination.check_vacant()
-    samples = _samples([read_dataset(data, "train")] if data else _training_sets(manifest), manifest)
+    if destination is store and (with_photos or replace):
+        raise EdgeCilError(f"{'--with-photos' if with_photos else '--replace'} needs --out, with another folder")
+    if destination is not store and not replace:
+        check_nothing_is_lost(store, destination)
+    own = choose_samples(Draft(store, manifest), manifest.network.preprocessing)
+    samples = _sample(read_dataset(data, "train"), manifest.network.preprocessing) if data else own
     existing = read_exports(store, manifest.network)
     portable = existing.get("tensorrt")
     layernorm = settings.layernorm or (portable.layernorm if portable else "refit")
-    if portable and destination is store and _needs_only_its_engine(portable, settings, bool(samples)):
+    if (
+        portable
+        and destination is store
+        and _needs_only_its_engine(portable, settings, bool(samples and (data or manifest.sources)))
+    ):
         graph = Graph(manifest.network, portable, store.exports, store.cache).with_layernorm(layernorm)
         open_proven(graph, store.get(manifest.network.backbone.norms)["norms"], retry=True).close()
         if graph.export != portable:
             publish_export(store, graph.export, store.exports)
         return [graph.export]
-    exporter, exports, failures = _exporter(store, samples), [], []
+    exporter, exports, failures = open_exporter(store, samples, [*own, *samples] if data else own), [], []
     for target in _targets(settings):
         earlier = existing.get(target)
         if earlier and earlier.precision == "int8" and settings.precision == "auto" and not samples:
@@ -65,36 +85,47 @@ def export(folder: PathLike, data: PathLike | None, out: PathLike | None, settin
     for failure in failures:
         log.warning("%s", failure)
     if destination is not store:
-        _copy_model(store, manifest, destination)
+        _copy_model(store, destination, with_photos, replace)
+    _update_taught_photos(destination)
     return exports
 
 
 def recheck_exports(folder: PathLike, dataset: Dataset) -> None:
-    """After training, check each graph on the new images and adapters. One that no longer passes is exported anew."""
+    """After training, check each graph on the new images and adapters, and export again any that now fails."""
     store = Store(folder)
     manifest = store.manifest()
     exports = read_exports(store, manifest.network)
     checkable = [one for target, one in exports.items() if target == "tensorrt" or is_installed(target)]
     if not checkable:
         return
-    exporter = _exporter(store, _samples([dataset], manifest))
+    own = choose_samples(Draft(store, manifest), manifest.network.preprocessing)
+    exporter = open_exporter(store, _sample(dataset, manifest.network.preprocessing), own)
     for one in checkable:
         try:
-            exporter.check(Graph(manifest.network, one, store.exports, store.cache))
+            checked = exporter.check(Graph(manifest.network, one, store.exports, store.cache))
         except EngineFailed as failure:
             log.warning("%s no longer passes its check: %s", one.label, failure)
-            anew = _exporter(store, _samples(_training_sets(manifest), manifest))
-            anew.export(one.target, "auto", one.layernorm, store)
+            open_exporter(store, own).export(one.target, "auto", one.layernorm, store)
+            continue
+        if checked.bias != one.bias:  # it now covers the new classes too
+            publish_export(store, one.model_copy(update={"bias": checked.bias}), store.exports)
+    _update_taught_photos(store)
 
 
-def _needs_only_its_engine(portable: Export, settings: ExportSettings, has_images: bool) -> bool:
-    """A device keeps the graph that it was given: without torch and real images, it could not check a new one."""
+def _update_taught_photos(store: Store) -> None:
+    """An embedding from an earlier int8 export has that export's error, which would count against its class."""
+    with open_editor(store.folder) as editor:
+        editor.update_embeddings()
+
+
+def _needs_only_its_engine(portable: Export, settings: ExportSettings, has_data: bool) -> bool:
+    """A device keeps the graph that it was given. Only a workstation, with torch and the data, writes a new one."""
     wanted = settings.target in ("auto", "tensorrt") and settings.precision in ("auto", portable.precision)
-    return wanted and (not is_installed("torch") or (is_installed("tensorrt") and not has_images))
+    return wanted and (not is_installed("torch") or (is_installed("tensorrt") and not has_data))
 
 
-def _exporter(store: Store, samples: list["Sample"]) -> "Exporter":
-    return require("edge_cil_export.exporter", "train").Exporter(store, samples)
+def open_exporter(store: Store, samples: Sequence["Sample"], typical: Sequence["Sample"] = ()) -> "Exporter":
+    return require("edge_cil_export.exporter", "train").Exporter(store, samples, typical)
 
 
 def _targets(settings: ExportSettings) -> list[str]:
@@ -106,33 +137,32 @@ def _targets(settings: ExportSettings) -> list[str]:
     return [name for name in offering if is_installed(name)] or offering[:1]
 
 
-def _training_sets(manifest: Manifest) -> list[Dataset]:
-    datasets = []
-    for source in manifest.sources:
-        with suppress(EdgeCilError):  # moved or deleted since
-            datasets.append(read_dataset(source, "train"))
-    return datasets
+def choose_samples(draft: Draft, preprocessing: Preprocessing) -> list["Sample"]:
+    """Choose among the kept photos. For a class that has none, use the training images if they are still there."""
+    kept = draft.kept_ids()
+    classes = {one.name: sorted(kept.intersection(one.photos)) for one in draft.log.all_classes()}
+    images: dict[str, Sequence[Path]] = {name: list(map(draft.store.kept.path, ids)) for name, ids in classes.items()}
+    for source in () if all(classes.values()) else draft.manifest.sources:
+        with suppress(EdgeCilError):  # it has been moved or deleted
+            for name, paths in read_dataset(source, "train").items():
+                images[name] = images.get(name) or paths
+    return _sample(images, preprocessing)
 
 
-def _samples(datasets: Iterable[Dataset], manifest: Manifest) -> list["Sample"]:
-    """The same choice on every run, taken from all classes in turn."""
+def _sample(dataset: Mapping[str, Sequence[Path]], preprocessing: Preprocessing) -> list["Sample"]:
+    """Take images from all classes in turn. Every run makes the same choice."""
     chooser = random.Random(0)
     classes = [
-        [(name, path) for path in chooser.sample(paths, min(len(paths), SAMPLES))]
-        for dataset in datasets
-        for name, paths in dataset.items()
+        [(name, path) for path in chooser.sample(paths, min(len(paths), SAMPLES))] for name, paths in dataset.items()
     ]
     chooser.shuffle(classes)
     chosen = list(islice(filter(None, chain.from_iterable(zip_longest(*classes))), SAMPLES))
     chooser.shuffle(chosen)
-    return [(name, load_pixels(path, manifest.network.preprocessing)) for name, path in chosen]
+    return [(name, load_pixels(path, preprocessing)) for name, path in chosen]
 
 
-def _copy_model(store: Store, manifest: Manifest, destination: Store) -> None:
-    """A model that was there stays in the history, where undo finds it."""
-    with destination.locked():
-        store.copy_blobs(manifest, destination)
-        copy = manifest.model_copy(update={"sources": (), "pending": ()})
-        destination.commit(copy, "export")
+def _copy_model(store: Store, destination: Store, with_photos: bool, replace: bool) -> None:
+    with open_editor(store.folder) as source, destination.locked():
+        install(source, destination, "export", with_photos, replace)
         if store.regions.exists() and not destination.regions.exists():
             write_atomically(destination.regions, store.regions.read_bytes())

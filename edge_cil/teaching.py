@@ -1,4 +1,4 @@
-"""`teach`: from photos or a few seconds of camera, into a model that may not exist yet."""
+"""`teach`: learn from photos or from a few seconds of camera, and create the model if there is none."""
 
 import logging
 import math
@@ -9,12 +9,11 @@ from contextlib import ExitStack
 from dataclasses import astuple
 from typing import Any
 
-import numpy as np
-
-from edge_cil_runtime.classify.preprocess import compact, crop, picture_size
+from edge_cil_runtime.classify.preprocess import crop, enough_side, picture_size, to_pixels
 from edge_cil_runtime.errors import EdgeCilError, require
 from edge_cil_runtime.images import ImageLike, expand_folders, open_image
 from edge_cil_runtime.loaded import Model
+from edge_cil_runtime.model.kept import shrink
 from edge_cil_runtime.model.manifest import Preprocessing
 from edge_cil_runtime.model.names import clean_name
 from edge_cil_runtime.model.store import Store
@@ -23,13 +22,14 @@ from edge_cil_runtime.settings import LoadSettings, StreamSettings
 from edge_cil_runtime.sources.frames import Frame, Region, Roi, Source
 from edge_cil_runtime.sources.opening import open_source
 from edge_cil_runtime.teach.burst import best_frames
-from edge_cil_runtime.teach.editor import read_photos
+from edge_cil_runtime.teach.draft import check_reject_rate
+from edge_cil_runtime.teach.intake import NamedImage, decode_photos
 from edge_cil_runtime.teach.report import TeachReport
 
 log = logging.getLogger("edge_cil")
 
-BURST = 100  # frames to choose from, however long the filming
-CAMERA_GRACE = 5.0  # seconds beyond the filming, after which a camera that has stopped is given up
+BURST = 100  # the number of frames to choose from, however long the filming takes
+CAMERA_GRACE = 5.0  # seconds to wait beyond the filming time for a camera that has stopped
 
 
 def teach(
@@ -42,9 +42,12 @@ def teach(
     dry_run: bool,
     loading: LoadSettings,
     creating: Mapping[str, Any],
+    keep_photos: bool | None = None,
+    reject_rate: float | None = None,
 ) -> TeachReport:
     clean_name(name)
-    photos = expand_folders(photos)
+    check_reject_rate(reject_rate)
+    images: Sequence[ImageLike | NamedImage] = expand_folders(photos)
     if roi and camera is None:
         raise EdgeCilError("--roi is for --camera; crop photos before teaching them")
     store = Store(folder)
@@ -53,30 +56,32 @@ def teach(
         if not store.exists():
             store.check_vacant()
             folder = stack.enter_context(tempfile.TemporaryDirectory()) if dry_run else folder
-            trainer = _trainer(folder, creating, f"{store.folder} is not a model, and to create one")
-            for _ in read_photos(photos, trainer.network.preprocessing):
+            trainer = _trainer(
+                folder, creating, f"{store.folder} is not a model, and to create one", False if dry_run else keep_photos
+            )
+            for _ in decode_photos(images, trainer.network.preprocessing):
                 pass  # a bad photo must not leave an empty model behind
-            trainer.create()
             log.info("%s is a new model", "this" if dry_run else folder)
+            trainer.create()
         elif "backbone" in creating and creating["backbone"] != store.manifest().network.backbone.name:
             _trainer(folder, creating, f"{folder} has its backbone, and to compare another")  # refuses another
         model = stack.enter_context(Model(folder, loading))
         if source:
             if not roi and (region := kept_region(store, source)):
                 roi = astuple(region)
-            photos = _film(source, seconds, roi, model.classifier.manifest.network.preprocessing)
-        return model.teach(name, photos, dry_run)
+            images = _film(source, seconds, roi, model.classifier.manifest.network.preprocessing)
+        return model.teach(name, images, dry_run, keep_photos, reject_rate)
 
 
-def _trainer(folder: str, creating: Mapping[str, Any], purpose: str) -> Any:
+def _trainer(folder: str, creating: Mapping[str, Any], purpose: str, keep_photos: bool | None = None) -> Any:
     try:
         training = require("edge_cil.training.train", "train")
     except EdgeCilError as error:
         raise EdgeCilError(f"{purpose} {error}") from error
-    return training.Trainer(folder, creating)
+    return training.Trainer(folder, creating, keep_photos=keep_photos)
 
 
-def _film(source: Source, seconds: float, roi: Roi | None, preprocessing: Preprocessing) -> list[np.ndarray]:
+def _film(source: Source, seconds: float, roi: Roi | None, preprocessing: Preprocessing) -> list[NamedImage]:
     log.info("filming for %g seconds: turn and move the object", seconds)
     stop, burst, due = threading.Event(), [], -math.inf
     timer = threading.Timer(seconds + CAMERA_GRACE, stop.set)
@@ -90,11 +95,12 @@ def _film(source: Source, seconds: float, roi: Roi | None, preprocessing: Prepro
                 break
             elif frame.time >= due:
                 region = Region.of(roi, picture_size(frame.picture)) if roi else None
-                burst.append(compact(open_image(crop(frame.picture, region)), preprocessing))
+                burst.append(shrink(open_image(crop(frame.picture, region)), enough_side(preprocessing)))
                 due = frame.time + seconds / BURST
     finally:
         timer.cancel()
         stop.set()
     if not burst:
         raise EdgeCilError(f"{source.name} gave no picture")
-    return best_frames(burst)
+    chosen = best_frames([to_pixels(image, preprocessing) for image in burst])
+    return [NamedImage(burst[index], source.name) for index in chosen]

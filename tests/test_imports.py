@@ -49,7 +49,7 @@ RUNTIME_LAYERS = [  # from the bottom
     {"__init__", "errors", "limits", "settings", "threads", "probes", "bit_depth", "images", "events"},
     *({name} for name in ("sources", "model", "network", "backends", "inference", "classify")),
     {"snapshot", "results"},
-    *({name} for name in ("teach", "loaded", "adapt", "sinks", "pipeline", "serve", "running")),
+    *({name} for name in ("teach", "sync", "loaded", "adapt", "sinks", "pipeline", "serve", "running")),
 ]
 
 

@@ -21,6 +21,7 @@ from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import ImageLike
 from edge_cil_runtime.model.files import Damaged, read_by_digest, write_by_digest
 from edge_cil_runtime.model.manifest import Network, Preprocessing, digest_of
+from edge_cil_runtime.model.photos import as_keys
 from edge_cil_runtime.model.store import Arrays, Store, serialise
 from edge_cil_runtime.threads import batched
 
@@ -63,15 +64,19 @@ class CachedWorker(Worker):
         self._test_pixels = lru_cache(KEPT_PICTURES)(partial(_test_pixels, network.preprocessing))
 
     def identify(self, paths: Sequence[Path], advance: Advance) -> list[Identity | EdgeCilError]:
-        ids, looks = (self._cache(kind, key_of(self.network.preprocessing.digest())) for kind in ("ids", "looks"))
+        ids, looks = (self._cache(kind, key_of(self.network.preprocessing.digest())) for kind in ("keys", "looks"))
         new = [path for path in paths if self.keys[path] not in ids.rows]
         advance(len(paths) - len(new))
         found = dict(zip(new, super().identify(new, advance), strict=True))
         if read := {self.keys[path]: identity for path, identity in found.items() if isinstance(identity, tuple)}:
-            looks.put(list(read), np.stack([look for _, look in read.values()]))
-            ids.put(list(read), np.array([int(id_, 16) for id_, _ in read.values()], np.uint64))
-        keys = self.keys
-        return [found.get(path) or (f"{ids.rows[keys[path]]:016x}", looks.rows[keys[path]]) for path in paths]
+            looks.put(list(read), np.stack([one.look for one in read.values()]))
+            ids.put(list(read), np.stack([as_keys([one.id, one.format_1_id]) for one in read.values()]))
+
+        def cached(key: str) -> Identity:
+            id_, format_1_id = ids.rows[key]
+            return Identity(f"{id_:016x}", f"{format_1_id:016x}", looks.rows[key])
+
+        return [found.get(path) or cached(self.keys[path]) for path in paths]
 
     def embed(self, paths: Sequence[Path], adapter: np.ndarray | None, advance: Advance) -> np.ndarray:
         compute = partial(super().embed, adapter=adapter, advance=advance)

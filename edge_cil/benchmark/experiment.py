@@ -32,7 +32,7 @@ from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.network.device import best_device
 from edge_cil_runtime.pipeline.streaming import StreamingModel
 from edge_cil_runtime.settings import BackendName, LoadSettings
-from edge_cil_runtime.teach.draft import Draft
+from edge_cil_runtime.teach.draft import Draft, load_classifier
 
 log = logging.getLogger("edge_cil")
 
@@ -96,8 +96,10 @@ class Experiment:
                     draft.remove(name)
                 draft.commit(f"return to task {stage}")
         for task in [task for task in self.tasks[:stage] if not held.issuperset(task)]:
-            trainer = Trainer(self.store.folder, asdict(self.training), self.pretrained, lambda *_: self.worker)
-            trainer.learn({name: self.data.train[name] for name in task}, self.data.sources[task[0]])
+            trainer = Trainer(
+                self.store.folder, asdict(self.training), self.pretrained, lambda *_: self.worker, keep_photos=False
+            )
+            trainer.learn({name: self.data.train[name] for name in task}, self.data.sources[task[0]], restore=True)
 
     def _images(self, stage: int, condition: Condition) -> list[tuple[Path, str]]:
         images = [(path, name) for task in self.tasks[:stage] for name in task for path in self.data.test[name]]
@@ -109,7 +111,7 @@ class Experiment:
         images = self._images(stage, condition)
         paths, truth = [path for path, _ in images], [name for _, name in images]
         if condition.adapt == "off" and self.settings.backend == "torch":
-            classifier = Classifier(self.store.manifest(), self.store.get)
+            classifier = load_classifier(self.store)
             answers = answer_in_batches(classifier, self.worker, paths, condition)
             engine = {"backend": "torch", "precision": "bf16" if has_bf16(best_device()) else "fp32"}
         else:

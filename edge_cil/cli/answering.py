@@ -71,7 +71,9 @@ def run(
     sources = (camera is not None) + (source is not None)
     if sources == 2 or not (sources or outputs.get("web")):
         raise click.UsageError("give either --camera or --source, or --web alone")
-    if not sources and (needless := [*(outputs.keys() - {"web", "token"}), *streaming, *(["roi"] if roi else [])]):
+    if not sources and (
+        needless := [*(outputs.keys() - {"web", "token", "sync"}), *streaming, *(["roi"] if roi else [])]
+    ):
         raise click.UsageError(f"--{needless[0].replace('_', '-')} needs --camera or --source")
     if loop and source is None:
         raise click.UsageError("--loop needs --source")

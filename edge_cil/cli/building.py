@@ -1,4 +1,4 @@
-"""The commands that make a model."""
+"""The commands that create, export and rebuild a model."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import click
 
 import edge_cil
 from edge_cil.cli.options import model_argument, settings_options
+from edge_cil.cli.teaching import keep_photos_option, reject_rate_option, restore_option, with_photos_option
 from edge_cil.training.settings import TrainSettings
 from edge_cil_export.settings import ExportSettings
 
@@ -13,8 +14,11 @@ from edge_cil_export.settings import ExportSettings
 @click.command()
 @model_argument
 @click.argument("data", type=click.Path())
+@keep_photos_option
+@reject_rate_option
+@restore_option
 @settings_options(TrainSettings, "options")
-def train(model: str, data: str, options: dict[str, Any]) -> None:
+def train(model: str, data: str, options: dict[str, Any], **choices: Any) -> None:
     """Create MODEL, or add DATA's classes and images to it.
 
     DATA is a folder with a folder of images for each class, a folder that holds train/ and test/ of that form, or a
@@ -22,7 +26,7 @@ def train(model: str, data: str, options: dict[str, Any]) -> None:
     """
     from edge_cil_runtime.model.store import Store
 
-    edge_cil.train(model, data, **options)
+    edge_cil.train(model, data, **choices, **options)
     manifest = Store(model).manifest()
     images = sum(entry.images for entry in manifest.classes)
     click.echo(
@@ -33,9 +37,11 @@ def train(model: str, data: str, options: dict[str, Any]) -> None:
 @click.command()
 @model_argument
 @settings_options(ExportSettings, "options")
-@click.option("--data", type=click.Path(), help="Images to calibrate and check on.  [default: the training images]")
+@click.option("--data", type=click.Path(), help="Images to calibrate and check on.  [default: the kept photos]")
 @click.option("--out", type=click.Path(), help="Write a complete, exported copy here, and leave MODEL as it is.")
-def export(model: str, data: str | None, out: str | None, options: dict[str, Any]) -> None:
+@with_photos_option
+@click.option("--replace", is_flag=True, help="If --out holds a model, drop its classes instead of merging them in.")
+def export(model: str, data: str | None, out: str | None, options: dict[str, Any], **copying: bool) -> None:
     """Export MODEL to the fast engines, each checked against torch.
 
     For tensorrt, a workstation writes the graph, and the same command on the device builds the engine from it.
@@ -43,9 +49,18 @@ def export(model: str, data: str | None, out: str | None, options: dict[str, Any
     from edge_cil_runtime.backends import named_exports
     from edge_cil_runtime.model.store import Store
 
-    for exported in edge_cil.export(model, data, out, **options):
+    for exported in edge_cil.export(model, data, out, **copying, **options):
         timing = f", {exported.pass_ms:.1f} ms a pass" if exported.pass_ms else ""
         click.echo(f"{out or model}: {exported.label}{timing}")
     store = Store(out or model)
     if len(runnable := named_exports(store, store.manifest().network, "auto")) > 1:
         click.echo(f"The default here is {runnable[0].label}.")
+
+
+@click.command()
+@model_argument
+@click.option("--backbone", metavar="NAME", help="Move to this backbone: a timm name, or a folder.")
+@click.option("--skip-missing", is_flag=True, help="Move even if some photos are not kept, and leave those out.")
+def rebuild(model: str, backbone: str | None, skip_missing: bool) -> None:
+    """Embed the kept photos again, as one revision that can be undone. A running camera goes on meanwhile."""
+    click.echo(f"done: {edge_cil.rebuild(model, backbone, skip_missing).change}")

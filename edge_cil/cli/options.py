@@ -29,9 +29,10 @@ PARTICULARS: dict[str, dict[str, Any]] = {
     "web": {"is_flag": False, "flag_value": "8080", "metavar": "[[HOST:]PORT]"},
     "token": {"envvar": "EDGE_CIL_TOKEN", "show_envvar": True},
     "mqtt": {"envvar": "EDGE_CIL_MQTT", "show_envvar": True, "metavar": "URL", "type": _Unsplit()},
+    "sync": {"envvar": "EDGE_CIL_SYNC", "show_envvar": True, "metavar": "URL", "type": _Unsplit()},
     "mqtt-ca": {"metavar": "FILE"},
 }
-OUTPUTS = ("jsonl", "save-video", "save-uncertain", "web", "mqtt")  # a second one would be silently lost
+OUTPUTS = ("jsonl", "save-video", "save-uncertain", "web", "mqtt", "sync")  # a second one would be silently lost
 
 
 def settings_options(

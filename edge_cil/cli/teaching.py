@@ -1,7 +1,6 @@
 """The commands that change a model's classes."""
 
 import os
-import shlex
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +16,7 @@ from edge_cil.cli.options import (
     settings_options,
 )
 from edge_cil.training.settings import TrainSettings
-from edge_cil_runtime.settings import LoadSettings
+from edge_cil_runtime.settings import DEFAULT_REJECT_RATE, LoadSettings
 
 if TYPE_CHECKING:
     from edge_cil_runtime.sources.frames import Roi
@@ -25,11 +24,28 @@ if TYPE_CHECKING:
     from edge_cil_runtime.teach.report import TeachReport
 
 
-def _editor(model: str) -> "Editor":
-    from edge_cil_runtime.model.store import Store
-    from edge_cil_runtime.teach.editor import Editor
+keep_photos_option = click.option(
+    "--keep-photos/--no-keep-photos",
+    default=None,
+    help="Whether the model keeps a small copy of each photo from now on.  [default: as before; a new model does]",
+)
+reject_rate_option = click.option(
+    "--reject-rate",
+    type=float,
+    metavar="FRACTION",
+    help=f"The fraction of known things to call unknown.  [default: as before; at first {DEFAULT_REJECT_RATE}]",
+)
+restore_option = click.option(
+    "--restore", is_flag=True, help="Also add photos and classes that were forgotten or moved."
+)
+with_photos_option = click.option("--with-photos", is_flag=True, help="Include the kept photos.")
 
-    return Editor(Store(model))
+
+def editing(model: str) -> "Editor":
+    """Open an editor for the rest of the command."""
+    from edge_cil_runtime.loaded import open_editor
+
+    return click.get_current_context().with_resource(open_editor(model))
 
 
 @click.command()
@@ -39,7 +55,9 @@ def _editor(model: str) -> "Editor":
 @camera_option
 @click.option("--seconds", type=click.FloatRange(0.1, 60), default=5.0, show_default=True, help="How long to film.")
 @roi_option
-@click.option("--dry-run", is_flag=True, help="Only report.")
+@click.option("--dry-run", is_flag=True, help="Show the report, and change nothing.")
+@keep_photos_option
+@reject_rate_option
 @json_option
 @settings_options(LoadSettings, "loading", only=("backend", "top_k"))
 @settings_options(TrainSettings, "creating", only=("backbone",))
@@ -51,6 +69,8 @@ def teach(
     seconds: float,
     roi: "Roi | None",
     dry_run: bool,
+    keep_photos: bool | None,
+    reject_rate: float | None,
     as_json: bool,
     loading: dict[str, Any],
     creating: dict[str, Any],
@@ -63,7 +83,9 @@ def teach(
         raise click.UsageError(f"{name} is a photo; give the class's name before the photos")
     if bool(photos) == (camera is not None):
         raise click.UsageError("give either photos or --camera")
-    report = teach(model, name, photos, camera, seconds, roi, dry_run, LoadSettings(**loading), creating)
+    report = teach(
+        model, name, photos, camera, seconds, roi, dry_run, LoadSettings(**loading), creating, keep_photos, reject_rate
+    )
     print_json(asdict(report)) if as_json else click.echo(_describe(report))
 
 
@@ -94,7 +116,7 @@ def _describe(report: "TeachReport") -> str:
 @json_option
 def classes(model: str, photos: bool, as_json: bool) -> None:
     """List the classes."""
-    listed = _editor(model).classes(photos)
+    listed = editing(model).classes(photos)
     if as_json:
         return print_json(listed)
     rows = [[" ".join(value) if isinstance(value, list) else value for value in entry.values()] for entry in listed]
@@ -107,7 +129,7 @@ def classes(model: str, photos: bool, as_json: bool) -> None:
 @click.argument("new_name")
 def rename(model: str, name: str, new_name: str) -> None:
     """Give a class another name."""
-    click.echo(f"done: {_editor(model).rename(name, new_name).change}")
+    click.echo(f"done: {editing(model).rename(name, new_name).change}")
 
 
 @click.command()
@@ -117,30 +139,70 @@ def rename(model: str, name: str, new_name: str) -> None:
 @click.option("--move-to", metavar="CLASS", help="Give the photos to this class instead.")
 def forget(model: str, name: str, photos: tuple[str, ...], move_to: str | None) -> None:
     """Remove a class or some of its photos, or move them to another class."""
-    editor = _editor(model)
+    editor = editing(model)
     before = editor.store.manifest()
     after = editor.forget(name, photos or None, move_to)
     click.echo(f"done: {after.change}")
     if move_to:
         return
-    click.echo("Their embeddings and hashes are gone from the model, and it is refitted without them.")
+    click.echo("The model is refitted without these photos.")
     adapters = {entry.adapter for entry in set(before.classes) - set(after.classes)} | {before.first_adapter}
     if adapters & after.blobs():
         click.echo("An adapter that may have been trained on them stays, because it is still in use.")
     click.echo(
-        f"The history still holds them, for undo. To delete it, run: edge-cil history {shlex.quote(model)} --purge"
+        f"The history still holds them, for undo. To delete them, run: {editor.store.command('history', '--purge')}"
     )
 
 
 @click.command()
 @model_argument
+@click.argument("name", required=False)
+@click.option("--all", "every", is_flag=True, help="Also list the photos that were learned but not kept.")
+@click.option("--out", type=click.Path(), metavar="DIR", help="Write the photos here, with a folder for each class.")
+@json_option
+def photos(model: str, name: str | None, every: bool, out: str | None, as_json: bool) -> None:
+    """List the kept photos of class NAME or of all classes, with suspects first."""
+    from edge_cil_runtime.teach.report import counted
+
+    editor = editing(model)
+    written = editor.write_photos(out, name) if out else []
+    listed = editor.photos(name, kept_only=not every) if as_json or not out else []
+    if as_json:
+        return print_json(listed)
+    if out:
+        click.echo(f"{out}: {counted(len(written), 'photo', 'photos')}")
+    elif listed:
+        rows = [[*(one[key] for key in ("id", "label", "source", "added")), _suspicion(one)] for one in listed]
+        print_table(["id", "class", "source", "added", "suspect"], rows)
+    if not (listed or written):
+        click.echo(f"{model} keeps no such photos. --all lists those that it has learned without keeping them.")
+
+
+def _suspicion(photo: dict[str, Any]) -> str | None:
+    return f"looks like {photo['looks_like'] or 'no class'}" if photo["suspect"] else None
+
+
+@click.command()
+@model_argument
+@keep_photos_option
+@reject_rate_option
+@json_option
+def configure(model: str, keep_photos: bool | None, reject_rate: float | None, as_json: bool) -> None:
+    """Show the model's settings, or change them."""
+    settings = editing(model).configure(keep_photos, reject_rate).model_dump(include={"keep_photos", "reject_rate"})
+    print_json(settings) if as_json else print_table(["setting", "value"], list(map(list, settings.items())))
+
+
+@click.command()
+@model_argument
 @click.option("--to", type=int, metavar="REVISION", help="Return to this revision of the history instead.")
-def undo(model: str, to: int | None) -> None:
+@click.option("--expect", type=int, metavar="REVISION", help="Refuse unless this is still the current revision.")
+def undo(model: str, to: int | None, expect: int | None) -> None:
     """Take back the last change."""
     from edge_cil_runtime.teach.report import counted
 
-    manifest = _editor(model).undo(to)
-    click.echo(f"done: {manifest.change}, with {counted(len(manifest.classes), 'class', 'classes')}")
+    manifest = editing(model).undo(to, expect)
+    click.echo(f"done: {manifest.change}; the model is left with {counted(len(manifest.classes), 'class', 'classes')}")
 
 
 @click.command()
@@ -149,30 +211,8 @@ def undo(model: str, to: int | None) -> None:
 @json_option
 def history(model: str, purge: bool, as_json: bool) -> None:
     """List the revisions that undo can return to."""
-    editor = _editor(model)
+    editor = editing(model)
     if purge:
         editor.purge()
     listed = editor.history()
     print_json(listed) if as_json else print_table(list(listed[0]), [list(entry.values()) for entry in listed])
-
-
-@click.command()
-@model_argument
-@click.argument("file", type=click.Path(dir_okay=False))
-@click.argument("names", metavar="[CLASS]...", nargs=-1)
-def pack(model: str, file: str, names: tuple[str, ...]) -> None:
-    """Write these classes, or all, to FILE, for merge."""
-    from edge_cil_runtime.teach.report import counted
-
-    click.echo(f"{file}: {counted(len(_editor(model).pack(file, names)), 'class', 'classes')}")
-
-
-@click.command()
-@model_argument
-@click.argument("file", type=click.Path())
-def merge(model: str, file: str) -> None:
-    """Add the classes of a pack to MODEL."""
-    from edge_cil_runtime.teach.report import counted
-
-    for name, gained in _editor(model).merge(file).items():
-        click.echo(f"{name}: added {counted(gained, 'photo', 'photos')}")

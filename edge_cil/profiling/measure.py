@@ -19,7 +19,6 @@ from edge_cil.profiling.settings import ProfileSettings
 from edge_cil_runtime.backends import open_encoder, open_graph
 from edge_cil_runtime.backends.base import Encoder, Graph
 from edge_cil_runtime.backends.parity import check_parity
-from edge_cil_runtime.classify.classifier import Classifier
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import ImageLike
 from edge_cil_runtime.inference import Job, Priority
@@ -33,6 +32,7 @@ from edge_cil_runtime.settings import LoadSettings, StreamSettings
 from edge_cil_runtime.snapshot import Snapshot
 from edge_cil_runtime.sources.frames import Frame, Source
 from edge_cil_runtime.sources.opening import open_source
+from edge_cil_runtime.teach.draft import load_classifier
 
 FLAT_OUT, PACED = "flat out", "camera rate"
 WARM_UP_FRAMES = 5
@@ -138,7 +138,7 @@ class AdaptationJob:
         from edge_cil_runtime.adapt.sidepath import time_step
 
         store, run = Store(self.folder), Run()
-        classifier = Classifier(store.manifest(), store.get)
+        classifier = load_classifier(store)
         for _ in _ticks(self.seconds, 0, fewest=3):
             seconds = time_step(store, classifier)
             run.spans.append(Span("adaptation step", perf_counter() - seconds, seconds))

@@ -17,7 +17,7 @@ from edge_cil_runtime.model.manifest import Preprocessing
 from edge_cil_runtime.network.device import best_device
 from edge_cil_runtime.threads import batched, cores, ordered_map
 
-EMBEDDING_BATCH = {"cpu": min(2 * cores(), 16), "cuda": 128}  # more would only spill out of the caches
+EMBEDDING_BATCH = {"cpu": min(2 * cores(), 16), "cuda": 128}  # larger batches no longer fit the caches
 WORKERS = min(cores(), 8)
 
 
@@ -25,7 +25,7 @@ WORKERS = min(cores(), 8)
 class Step:
     epoch: int
     size: int  # of the batch, over all ranks
-    pixels: Tensor  # this rank's share, which may be empty
+    pixels: Tensor  # this rank's part of the batch, which may be empty
     targets: Tensor
 
 
@@ -41,7 +41,7 @@ def pixel_batches(paths: Sequence[Path], load: Callable[[Path], np.ndarray]) -> 
 def augmented_steps(
     paths: Sequence[Path], labels: Sequence[int], preprocessing: Preprocessing, settings: TrainSettings, seed: int
 ) -> Iterator[Step]:
-    """Every epoch, shuffled. Each image has its own generator, so workers and ranks change nothing."""
+    """Yield the shuffled steps of every epoch. Each image has its own seed, so any number of ranks gives the same."""
 
     def load(planned: tuple[int, list[int]]) -> Step:
         epoch, batch = planned
@@ -69,7 +69,7 @@ def _crop_and_flip(
     image: Image.Image, preprocessing: Preprocessing, min_area: float, random: np.random.Generator
 ) -> np.ndarray:
     area, aspect = random.uniform(min_area, 1), math.exp(random.uniform(math.log(3 / 4), math.log(4 / 3)))
-    if preprocessing.crop:  # there the network sees true proportions; otherwise those of the squeezed frame
+    if preprocessing.crop:  # a centre crop keeps the proportions, whereas a whole frame is squeezed into a square
         aspect *= image.height / image.width
     width, height = image.width * min(1, math.sqrt(area * aspect)), image.height * min(1, math.sqrt(area / aspect))
     left, top = random.uniform(0, image.width - width), random.uniform(0, image.height - height)

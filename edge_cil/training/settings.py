@@ -20,19 +20,19 @@ class TrainSettings(Settings):
     rank: int = setting(16, "The width of a new model's adapters, or the number of its prompts.", least=1)
     blocks: int | None = setting(None, "Adapt only this many last blocks.  [default: all]", least=1)
     tuning: Tuning = setting("adapter", "What a new model trains for each task.")
-    preprocessing: Literal["whole", "papers"] = setting("whole", "The whole frame, or the papers' centre crop.")
-    first_adapter: bool = setting(False, "A new model's first task also adapts its first pass.")
+    preprocessing: Literal["whole", "papers"] = setting("whole", "Use the whole frame, or the papers' centre crop.")
+    first_adapter: bool = setting(False, "Run a new model's first pass through its first task's adapter.")
     epochs: int = setting(10, "Passes over a task's images; 0 trains no adapter.", least=0)
     batch_size: int = setting(16, "Images in a training step.", least=1)
     head: Literal["linear", "cosine", "none"] = setting(
-        "linear", "The head that trains an adapter, and is then dropped; none leaves the centre loss alone."
+        "linear", "The temporary head that trains an adapter; none uses only the centre loss."
     )
     optimizer: Literal["radam", "sgd"] = setting("radam", "The adapter's optimiser.")
-    lr: float = setting(0.03, "Its learning rate, which decays along a cosine.", least=0)
-    weight_decay: float = setting(5e-3, "Its weight decay.", least=0)
+    lr: float = setting(0.03, "The learning rate, which decays along a cosine.", least=0)
+    weight_decay: float = setting(5e-3, "The weight decay.", least=0)
     centre_weight: float = setting(1e-3, "The weight of the centre loss.", least=0)
     centre_lr: float = setting(1e-2, "The learning rate of the class centres.", least=0)
-    min_crop: float = setting(0.05, "The least share of an image that a random crop shows.", least=0.001, most=1)
+    min_crop: float = setting(0.05, "The smallest fraction of an image that a random crop shows.", least=0.001, most=1)
     seed: int = setting(0, "Seeds the adapters and the augmentation.", least=0, most=2**31)
 
     def __post_init__(self) -> None:
@@ -66,6 +66,6 @@ TUNING_RECIPES: dict[str, Mapping[str, Any]] = {
 
 
 def resolve_settings(options: Mapping[str, Any], preset: Mapping[str, Any] | None = None) -> TrainSettings:
-    """Each of these overrides the one before: the defaults, the method's recipe, a preset, the tuning's, `options`."""
+    """Combine the defaults, the method's recipe, a preset, the tuning's recipe and `options`. The later ones win."""
     method, tuning = options.get("method", TrainSettings.method), options.get("tuning", TrainSettings.tuning)
     return TrainSettings(**{**RECIPES.get(method, {}), **(preset or {}), **TUNING_RECIPES.get(tuning, {}), **options})

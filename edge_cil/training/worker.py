@@ -1,8 +1,8 @@
-"""The three heavy jobs of training. Under `torchrun`, rank 0 asks for each, and every rank does a share of it."""
+"""The three heavy jobs of training. Under `torchrun`, rank 0 starts each job, and every rank does a part of it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,17 +11,21 @@ from edge_cil.training.adapter import embed_batches, train_adapter
 from edge_cil.training.loader import WORKERS, plain_batches
 from edge_cil.training.settings import TrainSettings
 from edge_cil_runtime.classify.looks import look_of
-from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.manifest import Network
-from edge_cil_runtime.model.photos import photo_id
 from edge_cil_runtime.model.store import Arrays
 from edge_cil_runtime.network import create_vit
 from edge_cil_runtime.network.device import best_device
+from edge_cil_runtime.teach.intake import decode_photo
 from edge_cil_runtime.threads import ordered_map
 
-Advance = Callable[[float], None]  # by a count of images
-Identity = tuple[str, np.ndarray]
+Advance = Callable[[float], None]  # advances a progress bar by a number of images
+
+
+class Identity(NamedTuple):
+    id: str
+    format_1_id: str
+    look: np.ndarray  # the image's statistics
 
 
 class Worker:
@@ -31,14 +35,14 @@ class Worker:
             self.vit = create_vit(network, weights).to(best_device())
 
     def identify(self, paths: Sequence[Path], advance: Advance) -> list[Identity | EdgeCilError]:
-        """Each image's photo id and look, or why it cannot be read."""
+        """Return each image's ids and statistics, or the reason why it cannot be read."""
 
         def identify(path: Path) -> Identity | EdgeCilError:
             try:
-                pixels = load_pixels(path, self.network.preprocessing)
+                photo = decode_photo(path, self.network.preprocessing)
             except EdgeCilError as error:
                 return error
-            return photo_id(pixels), look_of(pixels)
+            return Identity(photo.id, photo.format_1_id, look_of(photo.pixels))
 
         with ranks.ordering(("identify", paths)):
             ids = []
@@ -62,7 +66,7 @@ class Worker:
     def embed_here(
         self, batches: Iterable[np.ndarray], adapter: np.ndarray | None, advance: Advance
     ) -> list[np.ndarray]:
-        """Batches of pixels, on this rank alone."""
+        """Embed batches of network inputs on this rank alone."""
         embedded = []
         for batch in embed_batches(self.vit, self.norms, batches, adapter):
             embedded.append(batch)
@@ -71,7 +75,7 @@ class Worker:
 
 
 def join_ranks() -> None:
-    """Only rank 0 returns. The others work for it until it exits, so they need neither the model nor the backbone."""
+    """Return on rank 0 only. The other ranks serve it until it exits, and never read the model or the backbone."""
     ranks.connect()
     if ranks.RANK == 0:
         return

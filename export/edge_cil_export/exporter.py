@@ -16,17 +16,18 @@ from edge_cil_export.simulation import SimulatedEncoder
 from edge_cil_export.targets import TARGETS, Source
 from edge_cil_runtime.backends import cpu_name, is_installed, open_proven
 from edge_cil_runtime.backends.base import Encoder, EngineFailed, Graph, Unavailable
+from edge_cil_runtime.backends.bias import Bias
 from edge_cil_runtime.backends.parity import TOLERANCE, check_parity, relative_errors, run_probes
 from edge_cil_runtime.backends.torch import TorchEncoder
-from edge_cil_runtime.classify.classifier import Classifier
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.model.exports import Export, LayerNorm, Precision, publish_export
+from edge_cil_runtime.model.exports import BIAS, Export, LayerNorm, Precision, publish_export
 from edge_cil_runtime.model.files import write_by_digest
 from edge_cil_runtime.model.names import name_key
 from edge_cil_runtime.model.scratch import scratch_folder
 from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.network.vit import ViT
 from edge_cil_runtime.probes import probe_pictures
+from edge_cil_runtime.teach.draft import load_classifier
 
 log = logging.getLogger("edge_cil")
 
@@ -40,9 +41,11 @@ Sample = tuple[str, np.ndarray]  # a class name, and an image's pixels
 class Exporter:
     """Exports one model. Half of the samples calibrate int8, and each graph is checked on the other half."""
 
-    def __init__(self, store: Store, samples: Sequence[Sample]) -> None:
+    def __init__(self, store: Store, samples: Sequence[Sample], typical: Sequence[Sample] = ()) -> None:
+        """An int8 graph's bias is measured on `typical`, which should cover every class, or else on the samples."""
         self.store, self.samples = store, samples
-        self.classifier = Classifier(store.manifest(), store.get)
+        self._typical = [pixels for _, pixels in typical or samples]
+        self.classifier = load_classifier(store)
         self.network = self.classifier.manifest.network
         self._torch = TorchEncoder(ViT(self.network, store.get(self.network.backbone.weights)))
 
@@ -75,6 +78,9 @@ class Exporter:
                 found = self._collect(encoder)
             except EdgeCilError as overflow:
                 raise EngineFailed(str(overflow)) from overflow
+            if export.precision == "int8" and self._typical:
+                bias = Bias.fit(self._embed_typical(encoder), self._typical_in_torch)
+                measured["bias"] = write_by_digest(graph.folder, BIAS, bias.to_bytes()).stem
         agreement = compare(self._expected, found)
         if not agreement.passed:
             raise EngineFailed(str(agreement))
@@ -158,6 +164,14 @@ class Exporter:
             own = [pixels for name, pixels in self.samples if self._adapter_of.get(name_key(name)) == digest]
             for_adapters[digest] = np.stack([*own, *pictures][:IMAGES_PER_ADAPTER])
         return collect(encoder, self.classifier, pictures, for_adapters)
+
+    def _embed_typical(self, encoder: Encoder) -> np.ndarray:
+        norms, adapters = self.classifier.norms, [self.classifier.first_adapter]
+        return np.concatenate([encoder.encode([pixels], norms, adapters)["embedding"] for pixels in self._typical])
+
+    @cached_property
+    def _typical_in_torch(self) -> np.ndarray:
+        return self._embed_typical(self._torch)
 
     @cached_property
     def _adapter_of(self) -> dict[str, str | None]:

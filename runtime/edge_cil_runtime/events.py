@@ -20,6 +20,8 @@ EventKind = Literal[
     "adaptation_failed",
     "adaptation_rolled_back",
     "model_unreadable",
+    "synced",
+    "sync_failed",
 ]
 
 

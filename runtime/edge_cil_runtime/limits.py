@@ -7,3 +7,4 @@ MAX_IMAGE_BYTES = 256 * 2**20
 MAX_TABLE_BYTES = 256 * 2**20
 MAX_NAME_LENGTH = 200
 MAX_CLASSES = 10_000
+MAX_KEPT_PHOTOS = 50_000  # a model learns from further photos, but does not keep them

@@ -5,7 +5,9 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from time import perf_counter
 from typing import TypeVar
 
@@ -22,7 +24,13 @@ from edge_cil_runtime.probes import probe_pictures
 from edge_cil_runtime.results import Result
 from edge_cil_runtime.settings import LoadSettings
 from edge_cil_runtime.snapshot import Sample, Snapshot
+from edge_cil_runtime.sync.exchange import SyncReport, sync
+from edge_cil_runtime.sync.local import LocalPeer
+from edge_cil_runtime.sync.peer import Peer
+from edge_cil_runtime.sync.remote import RemotePeer
+from edge_cil_runtime.teach.draft import load_classifier
 from edge_cil_runtime.teach.editor import Editor
+from edge_cil_runtime.teach.intake import NamedImage
 from edge_cil_runtime.teach.report import TeachReport
 
 log = logging.getLogger("edge_cil")
@@ -49,9 +57,11 @@ class Model:
         self._snapshot: Snapshot | None = None
         self._stamp: tuple[int, ...] | None = None
         self.refresh()
-        editor = self.editor = Editor(self.store)
+        editor = self.editor = Editor(self.store, self.refresh)
         self.classes, self.history, self.pack, self.merge = editor.classes, editor.history, editor.pack, editor.merge
         self.rename, self.forget, self.undo, self.purge = editor.rename, editor.forget, editor.undo, editor.purge
+        self.photos, self.photo, self.write_photos = editor.photos, editor.photo, editor.write_photos
+        self.configure = editor.configure
 
     def __enter__(self: Self) -> Self:
         return self
@@ -88,13 +98,21 @@ class Model:
         path = image if isinstance(image, str | os.PathLike) else None  # the caller already holds any other kind
         return Result.of(answer, name or describe(image), top_k, perf_counter() - started, self.budget, image=path)
 
-    def teach(self, name: str, photos: ImageLike | Sequence[ImageLike], dry_run: bool = False) -> TeachReport:
+    def teach(
+        self,
+        name: str,
+        photos: ImageLike | Sequence[ImageLike | NamedImage],
+        dry_run: bool = False,
+        keep_photos: bool | None = None,
+        reject_rate: float | None = None,
+    ) -> TeachReport:
         """Add photos to a class, and create the class if it is new.
 
         Args:
             name: The class's name.
             photos: One image or several, in any form that `predict` takes, or folders of them.
             dry_run: Only report, and change nothing.
+            keep_photos, reject_rate: Change these settings of the model, as `configure` does.
 
         Returns:
             A report on how well the class is recognised, and on what it may be confused with.
@@ -102,7 +120,25 @@ class Model:
         Example:
             >>> model.teach("kiwi", ["kiwi1.jpg", "more-kiwis/"]).advice
         """
-        return self.editor.teach(name, photos, self.refresh(), dry_run)
+        return self.editor.teach(name, photos, self.refresh(), dry_run, keep_photos, reject_rate)
+
+    def sync(self, other: str | os.PathLike[str], dry_run: bool = False, token: str | None = None) -> SyncReport:
+        """Bring this model and another to the same classes.
+
+        Args:
+            other: A model's folder, or the URL of a running device.
+            dry_run: Only report the difference, and change nothing.
+            token: The token of the device.
+
+        Returns:
+            What changed `here` and `there`.
+
+        Example:
+            >>> for change in model.sync("http://hub:8080", token="a-long-secret").here.changes:
+            ...     print(change)
+        """
+        with open_peer(other, token) as peer:
+            return sync(LocalPeer(self.editor), peer, dry_run)
 
     def close(self) -> None:
         """Free the engine. Leaving a `with` block does this too.
@@ -128,7 +164,7 @@ class Model:
             stamp, old = self.store.stamp(), self._snapshot
             if old and stamp == self._stamp:
                 return old
-            classifier = Classifier(self.store.manifest(), self.store.get, old.classifier if old else None)
+            classifier = load_classifier(self.store, old.classifier if old else None)
             if old and old.manifest.network == classifier.manifest.network:
                 self._snapshot = Snapshot(classifier, old.queue)
             else:
@@ -158,6 +194,26 @@ class Model:
             if (single := snapshot.queue.times.typical) > self.budget:
                 log.warning("%s", _over_budget(encoder, single, self.budget))
         return snapshot
+
+
+@contextmanager
+def open_editor(folder: str | os.PathLike[str]) -> Iterator[Editor]:
+    """Give an editor that starts an engine only if a change has photos to embed."""
+    with ExitStack() as stack:
+        open_model = cache(lambda: stack.enter_context(Model(folder, LoadSettings())))
+        yield Editor(Store(folder), lambda: open_model().refresh())
+
+
+@contextmanager
+def open_peer(other: str | os.PathLike[str], token: str | None = None) -> Iterator[Peer]:
+    """Give the other side of a sync: a running device for a URL, and else a model's folder."""
+    if isinstance(other, str) and "://" in other:
+        yield RemotePeer(other, token)
+    elif not isinstance(other, str | os.PathLike):
+        raise EdgeCilError(f"a sync needs a folder or a URL, not {other!r}")
+    else:
+        with open_editor(other) as editor:
+            yield LocalPeer(editor)
 
 
 def _over_budget(encoder: Encoder, single: float, budget: float) -> str:

@@ -13,6 +13,9 @@ from edge_cil_runtime.sinks.base import Background, Sink
 from edge_cil_runtime.sinks.lines import JsonLines, Labels
 from edge_cil_runtime.sinks.uncertain import SaveUncertain
 from edge_cil_runtime.sinks.video import AnnotatedVideo
+from edge_cil_runtime.sync.follower import Follower
+from edge_cil_runtime.sync.local import LocalPeer
+from edge_cil_runtime.sync.remote import RemotePeer
 
 log = logging.getLogger("edge_cil")
 
@@ -23,7 +26,7 @@ PICTURE_BACKLOG, LINE_BACKLOG = 8, 2000  # results that may wait for a slow outp
 def outputs_attached(model: Model, pipeline: Pipeline | None, outputs: OutputSettings) -> Iterator[str | None]:
     """Give the pipeline its sinks, and serve the page within the block. It yields the page's link, if there is one."""
     with ExitStack() as stack:
-        link = None
+        link, hub = None, RemotePeer(outputs.sync, outputs.token) if outputs.sync else None
         if outputs.web:
             require("python_multipart", "serve")
             server = require("edge_cil_runtime.serve.server", "serve").WebServer(
@@ -33,6 +36,9 @@ def outputs_attached(model: Model, pipeline: Pipeline | None, outputs: OutputSet
             log.info("the page is at %s", link)
         if pipeline:
             _attach_sinks(pipeline, outputs)
+        if hub:
+            emit = pipeline.emit if pipeline else lambda event: log.info("%s", event.message)
+            stack.enter_context(closing(Follower(LocalPeer(model.editor), hub, emit)))
         yield link
 
 

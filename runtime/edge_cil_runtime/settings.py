@@ -13,6 +13,7 @@ BackendName = Literal["auto", "tensorrt", "openvino", "onnxruntime", "torch"]
 AdaptMode = Literal["continual", "plastic", "off"]
 
 DEFAULT_REJECT_RATE = 0.03  # the fraction of photos of known classes that a model calls unknown
+
 KINDS: dict[type, tuple[Any, str]] = {  # what a setting of each type accepts
     bool: (bool, "True or False"),
     int: (Integral, "a whole number"),
@@ -116,5 +117,6 @@ class OutputSettings(Settings):
     token: str | None = setting(
         None, "The token that --web asks of clients. On a network address, one is made by default."
     )
+    sync: str | None = setting(None, "Stay in step with the device at this URL, using --token.")
     mqtt: str | None = setting(None, "Publish labels to mqtt[s]://[USER:PASSWORD@]HOST[:PORT][/TOPIC].")
     mqtt_ca: str | None = setting(None, "Trust this certificate authority for mqtts://, instead of the system's.")

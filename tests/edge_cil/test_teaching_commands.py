@@ -44,8 +44,9 @@ def test_a_week_in_the_shop(small, tmp_path):
     assert cli("pack", small, tmp_path / "one.pack", "[bold]citrus").stdout.endswith(": 1 class\n")
     first = json.loads(cli("classes", small, "--photos", "--json").stdout)[0]
     cli("forget", small, first["name"], "--photo", first["photos"][0])
-    assert cli("merge", small, tmp_path / "one.pack").stdout == "[bold]citrus: added 1 photo\n"
-    assert "with 5 classes" in cli("undo", small).stdout
+    assert "give --restore" in cli("merge", small, tmp_path / "one.pack").stderr
+    assert cli("merge", small, tmp_path / "one.pack", "--restore").stdout == "[bold]citrus: added 1 photo\n"
+    assert "taking back: merge 1 class; the model is left with 5 classes" in cli("undo", small).stdout
     assert classes(small) == {**before, "[bold]citrus": 4, "plum": 1}
 
 
@@ -81,6 +82,10 @@ def test_any_name_survives_the_c_locale(small, tmp_path):
         (["teach", "kiwi", "--camera", "gone.mp4"], 1, "error: gone.mp4: no such file"),
         (["teach", "kiwi", "a.jpg", "--roi", "0,0,5,5"], 1, "error: --roi is for --camera"),
         (["forget", "gren"], 1, "error: there is no class 'gren'; did you mean 'green'?"),
+        (["teach", "kiwi", "a.jpg", "--reject-rate", "3"], 1, "error: the reject rate must be a fraction"),
+        (["undo", "--expect", "1"], 1, "error: nothing was undone"),
+        (["rebuild"], 1, "keeps no photos to rebuild from"),
+        (["sync", "gone"], 1, "error: gone is not a model"),
         (["merge", "gone.pack"], 1, "error: gone.pack: no such file"),
     ],
 )
@@ -103,6 +108,11 @@ def teach(folder, name, photos=(), camera=None, seconds=5, roi=None, dry_run=Fal
 def test_teach_creates_a_model_that_answers(tmp_path, backbone, photos):
     result = cli("teach", tmp_path / "new", "gear", photos / "first/gear", "--backbone", backbone)
     assert "is a new model" in result.stderr and "added 8 photos" in result.stdout
+    assert result.stderr.count("keeps a small copy of each photo") == 1
+    listed = json.loads(cli("photos", tmp_path / "new", "gear", "--json", "--out", tmp_path / "out").stdout)
+    assert {photo["source"] for photo in listed} == {path.name for path in (photos / "first/gear").iterdir()}
+    assert {path.stem for path in (tmp_path / "out/gear").iterdir()} == {photo["id"] for photo in listed}
+    assert listed[0]["id"] in cli("photos", tmp_path / "new").stdout
     teach(tmp_path / "new", "bolt", [photos / "first/bolt"], backbone=backbone)
     with edge_cil.load(tmp_path / "new") as model:
         assert [model.predict(photos / "first" / name / "000.jpg").label for name in ("gear", "bolt")] == [

@@ -1,4 +1,4 @@
-"""A tiny model as a release stored it, and the pictures that it knows. `python -m tests.stored` made it."""
+"""A tiny model in each stored format, and the pictures that it knows. `python -m tests.stored` made them."""
 
 import shutil
 from pathlib import Path
@@ -6,8 +6,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from edge_cil_runtime.model.photos import photo_id
+from edge_cil_runtime.model.store import Store
+from edge_cil_runtime.teach.editor import Editor
+
 STORED = Path(__file__).parent / "format-1"
 TRAINED, TAUGHT, PACKED = ["green", "red"], "blue", "yellow"
+MISNAMED = "navy"  # from format 2 on, TAUGHT had this name first, and a pink photo
 SIZE = 32
 BLENDS = range(25, 40, 3)
 
@@ -23,7 +28,7 @@ COLOURS = {
 
 
 def picture(colour, number):
-    """Blotches about one colour, at the network's own size, so that no decoder or resize has a say."""
+    """Blotches around one colour, at the network's own size, so that decoding and resizing change nothing."""
     random = np.random.RandomState([number, *colour.encode()])
     blotches = random.normal(COLOURS[colour], 25, (4, 4, 3)) + random.normal(0, 12, 3)
     return blotches.clip(0, 255).astype(np.uint8).repeat(SIZE // 4, 0).repeat(SIZE // 4, 1)
@@ -47,8 +52,31 @@ def questions():
     return {colour: picture(colour, 100) for colour in COLOURS} | blends
 
 
-def copy_stored(folder):
-    return Path(shutil.copytree(STORED / "model", folder))
+def copy_stored(folder, version=1):
+    return Path(shutil.copytree(STORED.with_name(f"format-{version}") / "model", folder))
+
+
+def copy_migrated(folder, keep_photos=True, empty=False):
+    """The format-1 model after its first change. All such copies have the same network."""
+    editor = Editor(Store(copy_stored(folder)))
+    editor.configure(keep_photos)
+    for entry in editor.classes() if empty else ():
+        editor.forget(entry["name"])
+    editor.purge()
+    return Path(folder)
+
+
+def id_of(pixels):
+    return photo_id(Image.fromarray(pixels))
+
+
+def held(model):
+    """The ids of each class's photos, for a loaded model or an editor."""
+    return {entry["name"]: set(entry["photos"]) for entry in model.classes(photos=True)}
+
+
+def counts(model):
+    return {entry["name"]: entry["images"] for entry in model.classes()}
 
 
 def scores(model):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import tempfile
 from pathlib import Path
 
@@ -10,11 +11,12 @@ import torch
 
 import edge_cil
 from edge_cil_runtime.model.manifest import FORMAT
-from edge_cil_runtime.teach import draft
+from edge_cil_runtime.teach import heads
 from tests.conftest import TINY, save_backbone
-from tests.stored import PACKED, SIZE, TAUGHT, TRAINED, pictures, scores, write_pictures
+from tests.stored import MISNAMED, PACKED, SIZE, TAUGHT, TRAINED, picture, pictures, scores, write_pictures
 
-draft.adapter_helps = lambda *_: True  # these colours are too easy for an adapter to earn its visits
+heads.adapter_helps = lambda *_: True  # these colours are too easy for an adapter to be worth running
+socket.gethostname = lambda: "workstation"
 out = Path(__file__).parent / f"format-{FORMAT}"
 out.mkdir()
 with tempfile.TemporaryDirectory() as temporary:
@@ -29,13 +31,15 @@ with tempfile.TemporaryDirectory() as temporary:
         write_pictures(work / "data" / colour, colour, 8)
     backbone = save_backbone(network, work / "backbone", **shape)
     edge_cil.train(work / "model", work / "data", backbone=backbone, epochs=3, rank=2)
-    edge_cil.export(work / "model", out=out / "model", target="onnxruntime", precision="fp32")
+    edge_cil.export(work / "model", out=out / "model", target="onnxruntime", precision="fp32", with_photos=True)
     with edge_cil.load(out / "model") as model:
-        model.teach(TAUGHT, pictures(TAUGHT))
+        model.teach(MISNAMED, [*pictures(TAUGHT), picture("pink", 0)])
+        model.rename(MISNAMED, TAUGHT)
+        model.forget(TAUGHT, picture("pink", 0))
         expected = {"stored": scores(model)}
     with edge_cil.load(shutil.copytree(out / "model", work / "copy")) as model:
         model.teach(PACKED, pictures(PACKED))
-        model.pack(out / "classes.pack", [PACKED])
+        model.pack(out / "classes.pack", [PACKED], with_photos=True)
         expected["merged"] = scores(model)
 (out / "model" / ".lock").unlink(missing_ok=True)
 (out / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")

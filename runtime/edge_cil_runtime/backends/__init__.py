@@ -12,11 +12,12 @@ from typing import get_args
 import numpy as np
 
 from edge_cil_runtime.backends.base import Encoder, EngineFailed, Graph, Unavailable
+from edge_cil_runtime.backends.bias import Bias
 from edge_cil_runtime.backends.parity import check_parity
 from edge_cil_runtime.backends.tensorrt.fallbacks import open_first_working
 from edge_cil_runtime.errors import EdgeCilError, how_to_install
-from edge_cil_runtime.model.exports import DamagedExport, Export, LayerNorm, damaged_exports, read_exports
-from edge_cil_runtime.model.manifest import Network
+from edge_cil_runtime.model.exports import BIAS, DamagedExport, Export, LayerNorm, damaged_exports, read_exports
+from edge_cil_runtime.model.manifest import Network, id_of
 from edge_cil_runtime.model.store import Store
 
 log = logging.getLogger("edge_cil")
@@ -71,7 +72,7 @@ def open_encoder(store: Store, network: Network, norms: np.ndarray, name: str) -
     """Open the named backend, or for "auto" the fastest one that passes its parity check on this machine."""
     for export in named_exports(store, network, name):
         try:
-            return open_proven(Graph(network, export, store.exports, store.cache), norms)
+            return _open_corrected(Graph(network, export, store.exports, store.cache), norms)
         except (DamagedExport, EngineFailed, Unavailable) as failure:
             if name != "auto":
                 raise
@@ -84,6 +85,16 @@ def open_encoder(store: Store, network: Network, norms: np.ndarray, name: str) -
             f"{how_to_install(extra)}"
         )
     return importlib.import_module(f"{__name__}.torch").open_network(store, network, norms)
+
+
+def _open_corrected(graph: Graph, norms: np.ndarray) -> Encoder:
+    """The bias is set after the parity check, which compares uncorrected outputs."""
+    export = graph.export
+    bias = Bias.from_bytes(graph.path(BIAS).read_bytes()) if export.bias else None
+    encoder = open_proven(graph, norms)
+    if export.precision == "int8":
+        encoder.bias, encoder.int8_id = bias, int(id_of(*sorted(export.all_files.values()))[:8], 16) or 1
+    return encoder
 
 
 def named_exports(store: Store, network: Network, name: str) -> list[Export]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from edge_cil_runtime.backends.bias import Bias
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.exports import Export, LayerNorm
 from edge_cil_runtime.model.manifest import Network
@@ -54,6 +55,8 @@ class Encoder(ABC):
     name: str
     layernorm: LayerNorm = "input"
     outputs = frozenset({"embedding"})  # the outputs that it supports
+    bias: Bias | None = None  # it is removed from every embedding
+    int8_id = 0  # differs between int8 exports, and is stored with their embeddings; 0 means float
     max_batch = 1  # larger batches are accepted, but are no faster per picture
 
     def __init__(self, network: Network, precision: str) -> None:
@@ -97,7 +100,10 @@ class Encoder(ABC):
             width = self.network.backbone.width
             return {name: np.empty((0, 0, width) if name == "patches" else (0, width), np.float32) for name in outputs}
         parts = list(self._encode(passes, norms, outputs))
-        return {name: np.concatenate([part[name] for part in parts]) for name in outputs}
+        features = {name: np.concatenate([part[name] for part in parts]) for name in outputs}
+        if self.bias and "embedding" in features:
+            features["embedding"] = self.bias.remove(features["embedding"])
+        return features
 
     @abstractmethod
     def _encode(self, passes: Sequence[Pass], norms: np.ndarray, outputs: Sequence[str]) -> Iterable[Features]:

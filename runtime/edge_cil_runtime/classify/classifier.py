@@ -9,7 +9,7 @@ import numpy as np
 from edge_cil_runtime.classify.heads import Head, softmax
 from edge_cil_runtime.classify.looks import Looks
 from edge_cil_runtime.classify.ranpac import RanPacHead
-from edge_cil_runtime.classify.unknowns import THRESHOLD, Unknowns, load_unknowns
+from edge_cil_runtime.classify.unknowns import THRESHOLD, Unknowns
 from edge_cil_runtime.model.manifest import Manifest
 from edge_cil_runtime.model.store import Arrays
 
@@ -93,7 +93,7 @@ class Classifier:
         if manifest.head:
             arrays = read(manifest.head)
             self.head: Head = (RanPacHead if manifest.method == "ranpac" else Head)(**_unpack(arrays))
-            self.unknowns = load_unknowns(_unpack(arrays, "unknowns"), manifest, load)
+            self.unknowns = Unknowns(**_unpack(arrays, "unknowns"))
             self.looks = Looks(**_unpack(arrays, "looks"))
 
     def first_pass(self, embedding: np.ndarray) -> Features:

@@ -4,16 +4,13 @@ A picture's *match* is its whitened cosine to the nearest class, plus half of it
 set so that a blank picture's cosine is 0 and the class mean's is 1, which gives it one meaning on every backbone.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
 
-from edge_cil_runtime.classify.fitting import Fit, class_means, fit_head, whitened
+from edge_cil_runtime.classify.fitting import Fit, class_means, whitened
 from edge_cil_runtime.classify.heads import project, unit
-from edge_cil_runtime.model.manifest import Manifest
-from edge_cil_runtime.model.store import Arrays
 from edge_cil_runtime.settings import DEFAULT_REJECT_RATE
 
 THRESHOLD = 0.5  # a familiarity below this is unknown
@@ -103,14 +100,6 @@ def fit_unknowns(fit: Fit, background: np.ndarray, reject_rate: float = DEFAULT_
         limit=limit.astype(np.float32),
         least_lead=least_lead.astype(np.float32),
     )
-
-
-def load_unknowns(arrays: Arrays, manifest: Manifest, load: Callable[[str], Arrays]) -> Unknowns:
-    """Return the stored limits. Those of a format-1 head are of another kind, so they are fitted again."""
-    if "blanks" in arrays:
-        return Unknowns(**arrays)
-    fit = fit_head([load(entry.photos)["raw"] for entry in manifest.classes], whiten=True)
-    return fit_unknowns(fit, load(manifest.background)["embeddings"])
 
 
 def distinctness(fit: Fit, background: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -16,6 +17,7 @@ Precision = Literal["int8", "fp16", "fp32"]
 LayerNorm = Literal["refit", "input"]  # how LayerNorm values reach the engine
 
 GRAPH_FILES = {"onnxruntime": {".onnx"}, "openvino": {".xml", ".bin"}, "tensorrt": {".onnx"}}  # by target
+BIAS = ".bias"
 PARITY_CASES = 4  # the rows of each stored output; see backends/parity.py
 
 
@@ -43,6 +45,7 @@ class Export(Record):
     probe_error: float = 0.0  # this graph's largest relative error against them, measured at export
     own_outputs: list[list[float]] | None = None  # an int8 graph's embeddings of the same inputs
     own_tolerance: float = 0.0  # how far from those its rounding may take it on another machine
+    bias: Digest | None = None  # the file with an int8 graph's systematic error; see backends/bias.py
     cpu: str = ""
     pass_ms: float = 0.0  # measured on that CPU
 
@@ -53,9 +56,13 @@ class Export(Record):
     def with_layernorm(self, layernorm: LayerNorm) -> "Export":
         return self.model_copy(update={"layernorm": layernorm})
 
+    @property
+    def all_files(self) -> dict[str, str]:
+        return self.files | ({BIAS: self.bias} if self.bias else {})
+
     def path(self, folder: Path, suffix: str) -> Path:
         """Return the path of one of the graph's files, after verifying its checksum."""
-        path = folder / f"{self.files[suffix]}{suffix}"
+        path = folder / f"{self.all_files[suffix]}{suffix}"
         try:
             read_by_digest(path)
         except Damaged as damage:
@@ -103,12 +110,26 @@ def _is_complete(export: Export, target: str, width: int) -> bool:
 def publish_export(store: Store, export: Export, source: Path) -> None:
     """Copy a checked graph from `source` into the model. One atomic step replaces the target's old graph."""
     with store.locked():
-        for suffix in export.files:
+        for suffix in export.all_files:
             write_by_digest(store.exports, suffix, export.path(source, suffix).read_bytes())
+        _keep_for_undo(store, export)
         write_atomically(store.exports / f"{export.target}.json", export.model_dump_json().encode())
+        (store.exports / f"{export.target}.{export.network}.json").unlink(missing_ok=True)
         # Records are searched as text, so that a damaged one still protects the files that it names.
         files = [path for path in store.exports.iterdir() if path.is_file()]
         records = "".join(path.read_text("ascii", "ignore") for path in files if path.suffix == ".json")
         for path in files:
             if path.suffix != ".json" and path.stem not in records:
                 path.unlink()
+
+
+def _keep_for_undo(store: Store, export: Export) -> None:
+    """Copy the record that `export` replaces if it is for another network, and drop copies that no revision needs."""
+    with suppress(OSError, ValidationError):
+        content = (store.exports / f"{export.target}.json").read_bytes()
+        if (network := Export.model_validate_json(content).network) != export.network:
+            write_atomically(store.exports / f"{export.target}.{network}.json", content)
+    needed = store.networks() | {export.network}
+    for path in store.exports.glob(f"{export.target}.{'[0-9a-f]' * 32}.json"):
+        if path.name.split(".")[1] not in needed:
+            path.unlink()

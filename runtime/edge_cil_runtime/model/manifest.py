@@ -1,20 +1,27 @@
-"""What one revision of a model consists of. Arrays live in blobs, which the manifest names by digest."""
+"""The manifest describes one revision of a model. It refers to arrays and to the change log by digest."""
 
 import hashlib
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, StringConstraints
+from pydantic import BaseModel, ConfigDict, StringConstraints, model_validator
 
-from edge_cil_runtime.settings import Method, Tuning
+from edge_cil_runtime.settings import DEFAULT_REJECT_RATE, Method, Tuning
 
-FORMAT = 1
-SSF_ROWS = 13  # of scales in a block, and as many of shifts
+FORMAT = 2
+SSF_ROWS = 13  # SSF has this many scale vectors in a block, and as many shift vectors
 
 Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
+Id = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{16}$")]  # of a photo or a class
+ShardName = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{2}$")]
 
 
 def digest_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
+
+
+def id_of(*parts: object) -> str:
+    """Return a one-way hash of some values, as 16 hex digits."""
+    return digest_of("\n".join(map(str, parts)).encode())[:16]
 
 
 class Record(BaseModel):
@@ -28,13 +35,13 @@ class Preprocessing(Record):
     size: int
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
-    crop: float | None = None  # the share of the short side that a centre crop keeps; None shows the whole frame
+    crop: float | None = None  # the fraction of the short side that a centre crop keeps; None uses the whole frame
 
 
 class Backbone(Record):
     name: str
     weights: Digest
-    norms: Digest  # apart from the weights, so that an exported model runs without reading those
+    norms: Digest  # stored separately, so that an exported model runs without reading the weights
     width: int
     depth: int
     heads: int
@@ -43,7 +50,7 @@ class Backbone(Record):
 
 
 class Network(Record):
-    """All that an exported graph depends on. It is fixed when a model is created."""
+    """Everything that an exported graph depends on."""
 
     backbone: Backbone
     preprocessing: Preprocessing
@@ -53,7 +60,7 @@ class Network(Record):
 
     @property
     def adapter_shape(self) -> tuple[int, int, int]:
-        """What a task trains, as [blocks, rows, width]. In every form, zeros leave the backbone as it is."""
+        """The shape of what a task trains: [blocks, rows, width]. Zeros leave the backbone unchanged."""
         rows = {
             "adapter": 2 * self.rank + 2,  # the down weight, the up weight, the up bias, the down bias padded to a row
             "vpt": self.rank,  # prompt tokens
@@ -63,42 +70,60 @@ class Network(Record):
 
 
 class ClassEntry(Record):
+    """A class as the model answers with it."""
+
+    id: Id
     name: str
-    photos: Digest
+    photos: Digest  # the blob with the embeddings of its photos
     images: int
-    adapter: Digest | None = None  # of the task that has seen this class
+    adapter: Digest | None = None  # the adapter of the task that was trained on this class
+
+    @model_validator(mode="before")
+    @classmethod
+    def _give_format_1_an_id(cls, fields: Any) -> Any:
+        """Derive the id from the name, so that two copies of an old model agree on it."""
+        return fields if "id" in fields else {**fields, "id": id_of(fields["name"].casefold(), 0)}
 
 
 class Task(Record):
     adapter: Digest
     head: Digest
-    fitted_on: Digest  # its classes' photos when the head was fitted
-    helps: bool  # whether it beats the first pass on them; the cascade visits no other
+    fitted_on: Digest  # a digest of its classes' embeddings, to notice when the head is out of date
+    helps: bool  # the cascade runs only adapters that beat the first pass on their own classes
 
 
 class Manifest(Record):
     format: int = FORMAT
     revision: int = 0
-    past: tuple[int, ...] = ()  # the revisions that undo walks back through, oldest first
-    change: str = ""
+    change: str = ""  # what this revision did
+    device: str = ""  # where it was made
+    time: str = ""
+    past: tuple[int, ...] = ()  # the revisions that undo steps back through, oldest first
+    undoable: str = ""  # the change that the next undo takes back
     network: Network
     method: Method
-    background: Digest  # embeddings of pictures that show nothing
+    keep_photos: bool = False
+    reject_rate: float = DEFAULT_REJECT_RATE
+    log: dict[ShardName, Digest] = {}  # the files of the change log
+    background: Digest  # embeddings of blank and noisy pictures
     first_adapter: Digest | None = None  # the adapter of the first pass, for methods that have one
-    classes: tuple[ClassEntry, ...] = ()  # sorted by name, so that the order of teaching leaves no trace
+    classes: tuple[ClassEntry, ...] = ()  # sorted by name, so that the order of teaching makes no difference
+    damaged: tuple[ClassEntry, ...] = ()  # classes that are set aside because their embeddings cannot be read
     tasks: tuple[Task, ...] = ()
     head: Digest | None = None
-    pending: tuple[tuple[str, ...], ...] = ()  # the tasks that a stopped training run had yet to learn
-    sources: tuple[str, ...] = ()  # where the training images lay, for export to calibrate on
+    pending: tuple[tuple[str, ...], ...] = ()  # the tasks that an interrupted training run has still to learn
+    sources: tuple[str, ...] = ()  # the paths of the training data, for export to calibrate on
+    format_1_preprocessing: Preprocessing | None = None  # needed to recognise the photos that format 1 stored
 
     @property
     def embedding_key(self) -> str:
-        """Equal for two models exactly when their first passes give the same embeddings."""
+        """A digest that is equal for two models exactly when their first passes give the same embeddings."""
         backbone = self.network.backbone
         parts = (backbone.weights, backbone.norms, self.network.preprocessing.digest(), self.first_adapter or "")
         return digest_of("".join(parts).encode())
 
     def blobs(self) -> set[str]:
+        """Return the digests of the blobs that this revision needs."""
         backbone = self.network.backbone
         named = {backbone.weights, backbone.norms, self.background, self.first_adapter, self.head}
         named |= {entry.photos for entry in self.classes}

@@ -1,9 +1,10 @@
-"""The model folder: immutable blobs, and a manifest whose atomic replacement makes a revision visible."""
+"""The model folder. Its files never change, except `model.json`, whose atomic replacement commits a revision."""
 
 import json
 import os
 import re
 import shlex
+import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -13,14 +14,19 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 from filelock import FileLock
+from pydantic import ValidationError
 
 from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.events import timestamp
 from edge_cil_runtime.model.files import PARTIAL, Damaged, read_by_digest, write_atomically, write_by_digest
-from edge_cil_runtime.model.manifest import FORMAT, Manifest, digest_of
+from edge_cil_runtime.model.kept import KeptPhotos
+from edge_cil_runtime.model.manifest import FORMAT, Manifest, digest_of, id_of
+from edge_cil_runtime.model.records import Records, as_text
 from edge_cil_runtime.model.scratch import remove_abandoned_scratch
 
 HISTORY = 20
 BLOB_NAME = re.compile(r"[0-9a-f]{32}\.safetensors")
+SHARD_NAME = re.compile(r"[0-9a-f]{32}\.json")
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -31,23 +37,35 @@ class Store:
         self.exports = self.folder / "exports"
         self.cache = self.folder / "cache"
         self.regions = self.folder / "regions.json"
+        self.kept = KeptPhotos(self.folder / "kept-photos")
         self._current = self.folder / "model.json"
         self._blobs = self.folder / "blobs"
+        self._log = self.folder / "changes"
         self._history = self.folder / "history"
         self._lock = FileLock(self.folder / ".lock")
+
+    @property
+    def device(self) -> str:
+        """The name of this copy of the model. It is not stored, so a copied folder is a new device."""
+        host = as_text(socket.gethostname()[:40])
+        return f"{host}-{id_of(host, os.fsencode(os.path.realpath(self.folder)))[:6]}"
+
+    def command(self, name: str, *arguments: object) -> str:
+        """Return a command line for this model, to print as the remedy of an error."""
+        return shlex.join(["edge-cil", name, str(self.folder), *map(str, arguments)])
 
     def exists(self) -> bool:
         return self._current.exists() or bool(self.revisions())
 
     def check_vacant(self) -> None:
-        """Refuse to start a model among someone's other files."""
-        ours = {path.name for path in (self._blobs, self._history, self.exports, self.cache)}
+        """Refuse to create a model in a folder that holds other files."""
+        ours = {one.name for one in (self._blobs, self._log, self._history, self.kept.folder, self.exports, self.cache)}
         others = [path for path in self.folder.glob("*") if path.name not in ours and not path.name.startswith(".")]
         if others or self.folder.is_file():
             raise EdgeCilError(f"{self.folder} exists and is not a model; name a new or empty folder")
 
     def stamp(self) -> tuple[int, ...] | None:
-        """Changes with every revision, and costs one system call. None if there is no manifest."""
+        """Return a value that changes with every revision, or None with no manifest. It costs one system call."""
         try:
             status = self._current.stat()
         except OSError:
@@ -67,19 +85,28 @@ class Store:
     def revisions(self) -> list[int]:
         return sorted(int(path.stem) for path in self._history.glob("??????*.json") if path.stem.isdecimal())
 
-    def changes(self) -> list[dict[str, Any]]:
-        """What each revision did, up to the current one, leaving out any that is damaged."""
-        current, manifests = self.manifest(), []
-        for number in self.revisions():
+    def readable_manifests(self) -> Iterator[Manifest]:
+        """Yield the current manifest and then the history's from the newest, except those that are damaged."""
+        for path in (self._current, *map(self._revision_path, reversed(self.revisions()))):
             with suppress(Damaged):
-                manifests += [_read_manifest(self._revision_path(number))] if number < current.revision else []
+                yield _read_manifest(path)
+
+    def networks(self) -> set[str]:
+        """Return the digests of the networks that the revisions use."""
+        return {manifest.network.digest() for manifest in self.readable_manifests()}
+
+    def changes(self) -> list[dict[str, Any]]:
+        """Describe each revision, oldest first."""
+        current = self.manifest()
+        earlier = [one for one in self.readable_manifests() if one.revision < current.revision]
         return [
-            {"revision": manifest.revision, "change": manifest.change, "classes": len(manifest.classes)}
-            for manifest in (*manifests, current)
+            {"revision": one.revision, "change": one.change, "classes": len(one.classes)}
+            | {"device": one.device or None, "time": one.time or None}
+            for one in (*reversed(earlier), current)
         ]
 
     def revision(self, number: int) -> Manifest:
-        """A revision from the history, with every blob verified."""
+        """Return a revision from the history, after verifying its files."""
         if number not in self.revisions():
             raise EdgeCilError(f"{self.folder} has no revision {number}; its history holds {self.revisions()}")
         manifest = _read_manifest(self._revision_path(number))
@@ -92,21 +119,35 @@ class Store:
             return safetensors.numpy.load(read_by_digest(self._blob_path(digest)))
         except Damaged as damage:
             current = self.manifest()
-            if digest not in current.blobs():  # a writer has cleared it away since the reader took its manifest
-                raise EdgeCilError(f"{self.folder} changed while it was being read; try again") from damage
-            owners = [entry.name for entry in current.classes if entry.photos == digest]
-            cure = (
-                f" (it holds only the photos of {owners[0]!r}, which you can forget and teach anew)" if owners else ""
-            )
-            raise EdgeCilError(f"{damage}{cure}; {self._recovery()}") from damage
+            owners = [entry.name for entry in (*current.classes, *current.damaged) if entry.photos == digest]
+            if not owners and digest not in current.blobs():
+                raise self._overtaken() from damage
+            repair = "rebuild, or " * current.keep_photos + "forget and teach again"
+            note = f" (it holds only the embeddings of {owners[0]!r}, which you can {repair})" if owners else ""
+            raise EdgeCilError(f"{damage}{note}; {self._recovery()}") from damage
 
     def put(self, arrays: Arrays) -> str:
-        """Store a blob. Hold the lock until a commit names it, or another writer may clear it away."""
+        """Store a blob. Hold the lock until a revision refers to it, or another writer may delete it."""
         return write_by_digest(self._blobs, ".safetensors", serialise(arrays)).stem
 
     @staticmethod
     def name_of(arrays: Arrays) -> str:
         return digest_of(serialise(arrays))
+
+    def get_shard(self, shard: str, digest: str) -> Records:
+        """Read one file of the change log."""
+        path = self._log / shard / f"{digest}.json"
+        try:
+            return Records.model_validate_json(read_by_digest(path))
+        except ValidationError as error:
+            raise Damaged(path, "it is not part of a change log") from error
+        except Damaged as damage:
+            if not any(digest.encode() in manifest for manifest in self._raw_manifests()):
+                raise self._overtaken() from damage
+            raise
+
+    def put_shard(self, shard: str, records: Records) -> str:
+        return write_by_digest(self._log / shard, ".json", records.to_json()).stem
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -121,53 +162,86 @@ class Store:
         finally:
             self._lock.release()
 
-    def commit(self, manifest: Manifest, change: str, past: tuple[int, ...] | None = None) -> Manifest:
-        """Make a manifest the current revision. By default, undo returns to the one that it replaces."""
-        trail = manifest.past
+    def commit(self, manifest: Manifest, change: str, like: Manifest | None = None) -> Manifest:
+        """Make a manifest the current revision.
+
+        Undo normally returns from it to the revision that it replaces. With `like`, undo does what it would have
+        done from that revision.
+        """
+        past, undoable = manifest.past, change
         with suppress(Damaged):
             current = _read_manifest(self._current)
-            trail = (*current.past, current.revision)
-            if current.revision not in self.revisions():  # its writer was stopped before the copy below
+            past = (*current.past, current.revision)
+            if current.revision not in self.revisions():  # its writer was killed before it made this copy
                 write_atomically(self._revision_path(current.revision), self._current.read_bytes())
+        if like:
+            past, undoable = like.past, like.undoable or like.change
         kept = self.revisions()
-        past = tuple(number for number in (trail if past is None else past) if number in kept)[-HISTORY:]
+        past = tuple(number for number in past if number in kept)[-HISTORY:]
         number = max([manifest.revision, *kept]) + 1
-        manifest = manifest.model_copy(update={"revision": number, "past": past, "change": change})
+        manifest = manifest.model_copy(
+            update={"revision": number, "change": change, "device": self.device, "time": timestamp()}
+            | {"past": past, "undoable": undoable if past else ""}
+        )
         fields = manifest.model_dump(mode="json")
         content = json.dumps({**fields, "checksum": _checksum(fields)}).encode()
         write_atomically(self._current, content)
-        with suppress(EdgeCilError, OSError):  # the change is made, and the next one finishes what fails here
+        with suppress(EdgeCilError, OSError):  # the change is committed, and the next one finishes the cleanup
             write_atomically(self._revision_path(number), content)
             self.keep_only({number, *past, *kept[-HISTORY:]})
         return manifest
 
     def keep_only(self, revisions: set[int]) -> None:
-        """Delete all other revisions, the blobs that only they named, and what stopped writers left."""
+        """Delete all other revisions, the files that only they needed, and the leftovers of killed writers."""
         for number in set(self.revisions()) - revisions:
             self._revision_path(number).unlink()
-        # Searched as text, so that a damaged manifest still protects the blobs that it names.
-        named: set[bytes] = set()
-        for path in (self._current, *map(self._revision_path, self.revisions())):
-            named.update(path.read_bytes().split(b'"'))
+        # Manifests are searched as text, so that a damaged one still protects the files that it names.
+        named = {word for manifest in self._raw_manifests() for word in manifest.decode("ascii", "ignore").split('"')}
         for name in os.listdir(self._blobs):
-            if name[:32].encode(errors="replace") not in named and BLOB_NAME.fullmatch(name):
+            if name[:32] not in named and BLOB_NAME.fullmatch(name):
                 (self._blobs / name).unlink()
+        for folder in self._log.glob("[0-9a-f][0-9a-f]"):
+            self._clean_shard(folder, named)
         remove_abandoned_scratch(self.folder)
         for folder in (self.folder, self._blobs, self._history, self.exports):
             for path in folder.glob(f".*{PARTIAL}"):
                 path.unlink()
 
     def copy_blobs(self, manifest: Manifest, destination: "Store") -> None:
+        """Copy the arrays and the change log of a revision, but not its kept photos."""
         for digest in manifest.blobs():
             write_by_digest(destination._blobs, ".safetensors", read_by_digest(self._blob_path(digest)))
+        for shard, digest in manifest.log.items():
+            with suppress(Damaged):  # a reader of the copy repairs the gap, as a reader of the original does
+                destination.put_shard(shard, self.get_shard(shard, digest))
+
+    def _clean_shard(self, folder: Path, named: set[str]) -> None:
+        """Delete one shard's unused log files. Only then can one of its kept photos have become unused too."""
+        names = os.listdir(folder)
+        needed = [name for name in names if name[:32] in named]
+        unused = [name for name in set(names) - set(needed) if SHARD_NAME.fullmatch(name) or name.endswith(PARTIAL)]
+        if unused:
+            with suppress(Damaged):  # a damaged file may have named any of these photos
+                text = b"".join(read_by_digest(folder / name) for name in needed).decode()
+                self.kept.keep_only(set(text.split('"')), folder.name)
+        for name in unused:  # last, so that the next writer repeats the cleanup if this one is killed
+            (folder / name).unlink()
+
+    def _raw_manifests(self) -> Iterator[bytes]:
+        for path in (self._current, *map(self._revision_path, self.revisions())):
+            with suppress(FileNotFoundError):
+                yield path.read_bytes()
+
+    def _overtaken(self) -> EdgeCilError:
+        """A writer has deleted a file since this reader read its manifest."""
+        return EdgeCilError(f"{self.folder} changed while it was being read; try again")
 
     def _recovery(self) -> str:
         for number in reversed(self.revisions()):
             with suppress(EdgeCilError):
                 self.revision(number)
-                command = f"edge-cil undo {shlex.quote(str(self.folder))} --to {number}"
-                return f"revision {number} is whole; to return to it, run: {command}"
-        return "no revision in the history is whole, so restore the file from a copy"
+                return f"revision {number} is intact; to return to it, run: {self.command('undo', '--to', number)}"
+        return "no revision in the history is intact, so restore the file from a copy"
 
     def _blob_path(self, digest: str) -> Path:
         return self._blobs / f"{digest}.safetensors"
@@ -177,8 +251,13 @@ class Store:
 
 
 def serialise(arrays: Arrays, metadata: dict[str, str] | None = None) -> bytes:
-    # safetensors writes an array's memory as it lies, whatever its strides.
+    # safetensors ignores strides, so each array must be contiguous.
     return safetensors.numpy.save({name: np.array(x, order="C") for name, x in arrays.items()}, metadata)
+
+
+def check_format(what: object, format_: int) -> None:
+    if format_ > FORMAT:
+        raise EdgeCilError(f"{what} has format {format_}, newer than this edge-cil's {FORMAT}; upgrade it")
 
 
 def _checksum(fields: dict[str, object]) -> str:
@@ -197,8 +276,7 @@ def _read_manifest(path: Path) -> Manifest:
 @lru_cache(maxsize=2)  # one change reads the same manifest several times
 def _parse_manifest(path: Path, content: bytes) -> Manifest:
     fields = json.loads(content)
-    if fields["format"] > FORMAT:
-        raise EdgeCilError(f"{path} has format {fields['format']}, newer than this edge-cil's {FORMAT}; upgrade it")
+    check_format(path, fields["format"])
     if fields.pop("checksum") != _checksum(fields):
         raise Damaged(path, "its content does not match its checksum")
     return Manifest.model_validate(fields)

@@ -5,6 +5,7 @@ import json
 import mimetypes
 from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from importlib.resources import files
 from time import perf_counter
@@ -12,23 +13,28 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, FastAPI, Form, HTTPException, Request, Response, UploadFile
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 from PIL import Image
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from edge_cil_runtime.classify.preprocess import compact, decode
+from edge_cil_runtime.classify.preprocess import compact, load_pixels
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.manifest import Manifest
 from edge_cil_runtime.results import Record, Result
+from edge_cil_runtime.serve.bodies import Json, Strict
 from edge_cil_runtime.serve.guard import PAGE
 from edge_cil_runtime.serve.metrics import Metrics
 from edge_cil_runtime.serve.monitor import STALLED_AFTER, Monitor
+from edge_cil_runtime.serve.photo_routes import add_photo_routes
 from edge_cil_runtime.serve.pictures import Preview, encode
 from edge_cil_runtime.serve.service import Service
+from edge_cil_runtime.serve.sync_routes import add_sync_routes
 from edge_cil_runtime.sinks.uncertain import seen_picture
 from edge_cil_runtime.sources.frames import Region
 from edge_cil_runtime.teach.burst import best_frames
+from edge_cil_runtime.teach.editor import Conflict
+from edge_cil_runtime.teach.intake import NamedImage
 from edge_cil_runtime.teach.report import TeachReport
 
 MAX_PHOTOS = 200  # in one request
@@ -36,10 +42,6 @@ EVENT_INTERVAL, STATUS_INTERVAL = 0.1, 0.5  # seconds
 
 Name = Annotated[str, Body(embed=True)]
 FrameIds = Annotated[list[int], Body(embed=True)]
-
-
-class Strict(BaseModel, extra="forbid"):
-    """For a body with optional fields, where ignoring a misspelt field would change what the request does."""
 
 
 class Teach(Strict):
@@ -56,17 +58,11 @@ class Forget(Strict):
 
 class Undo(Strict):
     to: int | None = None
+    expect: int | None = Field(None, description="Refuse, with status 409, unless this is the current revision.")
 
 
 class Freeze(Strict):
     frozen: bool = True
-
-
-class Json(JSONResponse):
-    """JSON in ASCII, as the command line writes it, so that a file name that is not UTF-8 can be sent too."""
-
-    def render(self, content: Any) -> bytes:
-        return json.dumps(content).encode()
 
 
 def create_app(service: Service, closing: Callable[[], bool]) -> FastAPI:
@@ -78,7 +74,7 @@ def create_app(service: Service, closing: Callable[[], bool]) -> FastAPI:
         docs_url=None,
         redoc_url=None,
     )
-    for add_routes in (_answering, _classes, _review, _camera, _health, _page):
+    for add_routes in (_answering, _classes, add_photo_routes, add_sync_routes, _review, _camera, _health, _page):
         add_routes(app.router, service)
 
     @app.get("/api/events", response_class=StreamingResponse)
@@ -88,7 +84,8 @@ def create_app(service: Service, closing: Callable[[], bool]) -> FastAPI:
 
     @app.exception_handler(EdgeCilError)
     async def refuse(_: Request, error: EdgeCilError) -> Response:
-        return Json({"detail": str(error)}, 507 if isinstance(error.__cause__, OSError) else 400)
+        status = 409 if isinstance(error, Conflict) else 507 if isinstance(error.__cause__, OSError) else 400
+        return Json({"detail": str(error)}, status)
 
     @app.exception_handler(RequestValidationError)
     async def explain(_: Request, error: RequestValidationError) -> Response:
@@ -135,11 +132,12 @@ def _classes(api: APIRouter, service: Service) -> None:
             raise HTTPException(413, f"send at most {MAX_PHOTOS} photos at a time")
 
         def work() -> TeachReport:
-            preprocessing = model.classifier.manifest.network.preprocessing
-            photos = [
-                compact(decode(one.file.read(), preprocessing, one.filename), preprocessing) for one in body.images
-            ]
-            return model.teach(body.name, best_frames(photos) if body.burst else photos, body.dry_run)
+            photos = [NamedImage(partial(_read_upload, one), one.filename or "upload") for one in body.images]
+            if body.burst:
+                preprocessing = model.snapshot.preprocessing
+                burst = [load_pixels(_read_upload(one), preprocessing, one.filename) for one in body.images]
+                photos = [photos[index] for index in best_frames(burst)]
+            return model.teach(body.name, photos, body.dry_run)
 
         return Json(asdict(await service.change(work)))
 
@@ -155,7 +153,7 @@ def _classes(api: APIRouter, service: Service) -> None:
     @api.post("/api/classes/undo")
     async def undo(body: Undo | None = None) -> Response:
         """Take back the last change, or return to the revision `to`."""
-        return await changed(lambda: model.undo(body.to if body else None))
+        return await changed(lambda: model.undo(body.to, body.expect) if body else model.undo())
 
 
 def _review(api: APIRouter, service: Service) -> None:
@@ -172,7 +170,8 @@ def _review(api: APIRouter, service: Service) -> None:
 
     @api.post("/api/review/teach", response_model=TeachReport)
     async def teach_frames(name: Name, frames: FrameIds) -> Response:
-        photos = [frame.pixels for frame in queue.frames(list(dict.fromkeys(frames)))]
+        camera = service.monitor.pipeline.source.name if service.monitor else ""
+        photos = [NamedImage(frame.pixels, camera) for frame in queue.frames(list(dict.fromkeys(frames)))]
         report = await service.change(lambda: service.model.teach(name, photos))
         queue.remove(frames)
         return Json(asdict(report))
@@ -257,6 +256,11 @@ async def _events(service: Service, closing: Callable[[], bool]) -> AsyncIterato
         if news:
             yield "".join(f"event: {kind}\ndata: {json.dumps(record)}\n\n" for kind, record in news)
         await asyncio.sleep(EVENT_INTERVAL)
+
+
+def _read_upload(upload: UploadFile) -> bytes:
+    upload.file.seek(0)
+    return upload.file.read()
 
 
 def _monitor(service: Service) -> Monitor:

@@ -10,8 +10,10 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from edge_cil_runtime.sync.peer import MAX_MESSAGE_BYTES
+
 MIB = 2**20
-UPLOAD_BYTES = {"/api/predict": 32 * MIB, "/api/classes": 256 * MIB}
+UPLOAD_BYTES = {"/api/predict": 32 * MIB, "/api/classes": 256 * MIB, "/api/sync/receive": MAX_MESSAGE_BYTES}
 OTHER_BYTES = MIB
 MAX_PENDING = 32  # the limit for each of uploads, other changes and event streams
 SENDER_PATIENCE = 15.0  # seconds that a body may pause

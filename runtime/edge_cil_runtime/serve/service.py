@@ -62,6 +62,8 @@ class Service:
             "revision": snapshot.manifest.revision,
             "change": snapshot.manifest.change,
             "can_undo": bool(snapshot.manifest.past),
+            "undoable": (snapshot.manifest.undoable or snapshot.manifest.change) if snapshot.manifest.past else None,
+            "keep_photos": snapshot.manifest.keep_photos,
             "threshold": THRESHOLD,
             "budget_ms": self.model.settings.budget_ms,
             "review": self.review.version,

@@ -1,16 +1,16 @@
-"""The frames worth teaching from, out of a few seconds of camera."""
+"""Choosing the frames worth teaching, out of a few seconds of camera."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 PHOTOS = 12
-SHARP = 0.5  # of the sharpness of the burst's better frames
-DISTINCT = 3.0  # the mean change in grey levels that sensor noise does not reach, on a coarse grid
+SHARP = 0.5  # a frame counts as blurry below this fraction of the sharpness of the burst's better frames
+DISTINCT = 3.0  # frames count as different from this mean change in grey levels, on an 8 x 8 grid
 
 
-def best_frames(burst: Sequence[np.ndarray], most: int = PHOTOS) -> list[np.ndarray]:
-    """Of the sharp frames, again and again the one least like those already taken. Frames are square."""
+def best_frames(burst: Sequence[np.ndarray], most: int = PHOTOS) -> list[int]:
+    """Drop blurry frames, then pick diverse ones by farthest-point sampling. It takes squares, and returns indices."""
     if not burst:
         return []
     sharpness, coarse = (np.array(values) for values in zip(*map(_measure, burst), strict=True))
@@ -21,7 +21,7 @@ def best_frames(burst: Sequence[np.ndarray], most: int = PHOTOS) -> list[np.ndar
         chosen.append(index)
         distance = np.minimum(distance, np.abs(coarse - coarse[index]).mean(1))
         index = int(distance.argmax())
-    return [burst[index] for index in sorted(chosen)]
+    return sorted(chosen)
 
 
 def _measure(pixels: np.ndarray) -> tuple[float, np.ndarray]:

@@ -1,59 +1,138 @@
-"""A revision in the making. Nothing reaches the disk before `commit`."""
+"""A transaction on a model. Nothing reaches the disk before `commit`."""
 
-from functools import cache
+import logging
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property
+from numbers import Real
 from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
-from edge_cil_runtime.classify.classifier import pack_head
-from edge_cil_runtime.classify.fitting import Fit, fit_head
-from edge_cil_runtime.classify.looks import fit_looks
-from edge_cil_runtime.classify.ranpac import fit_ranpac_head
-from edge_cil_runtime.classify.unknowns import fit_unknowns
+from edge_cil_runtime.classify.classifier import Classifier
+from edge_cil_runtime.classify.fitting import Fit
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.limits import MAX_CLASSES
-from edge_cil_runtime.model.manifest import ClassEntry, Manifest, Task, digest_of
+from edge_cil_runtime.limits import MAX_CLASSES, MAX_KEPT_PHOTOS
+from edge_cil_runtime.model.changelog import ChangeLog, LoggedClass
+from edge_cil_runtime.model.files import Damaged
+from edge_cil_runtime.model.manifest import FORMAT, ClassEntry, Manifest, digest_of
 from edge_cil_runtime.model.names import clean_name, name_key, no_such_class
-from edge_cil_runtime.model.photos import Photos
+from edge_cil_runtime.model.photos import NO_PHOTOS, Photos, as_keys
+from edge_cil_runtime.model.records import Records, photo_hash, shard_of
 from edge_cil_runtime.model.store import Arrays, Store
+from edge_cil_runtime.teach.heads import fit_heads
+from edge_cil_runtime.threads import ordered_map
 
-_thread_pools = cache(ThreadpoolController)
+log = logging.getLogger("edge_cil")
 
+MAX_REJECT_RATE = 0.5
+WRITERS = 4  # threads that encode and write kept photos
 
-def adapter_helps(mistakes: int, without_it: int) -> bool:
-    """A task's photos flatter the adapter that was trained on them, so it must win by two standard deviations."""
-    return without_it - mistakes > 2 * (without_it + mistakes) ** 0.5
+ReadJpeg = Callable[[str], bytes | None]  # by photo id
+Cache = dict[str, Any]  # parsed files by digest, which saves reading them again for the next transaction
 
 
 class Draft:
-    def __init__(self, store: Store, manifest: Manifest, known: dict[str, Photos] | None = None) -> None:
-        """`known` holds photos by digest from one draft to the next, which saves reading them again."""
-        self.store, self.manifest = store, manifest
+    """Every edit goes to the change log first. The classes' embeddings then follow the log."""
+
+    def __init__(self, store: Store, manifest: Manifest, cache: Cache | None = None) -> None:
+        self.store, self.manifest, self._base = store, manifest, manifest
         self.fit: Fit | None = None
-        self._known = {} if known is None else known
-        self._classes = {entry.name.casefold(): entry for entry in manifest.classes}
+        self._cache = {} if cache is None else cache
         self._staged: dict[str, Arrays] = {}
+        self._jpegs: dict[str, ReadJpeg] = {}
+        self._adopted_shards: set[str] = set()
+        self._start_from(manifest)
+
+    # Reading
+
+    @cached_property
+    def log(self) -> ChangeLog:
+        """The change log. Records that format 1 lacks, or that a damaged file held, are derived from the classes."""
+        shards = []
+        for name, digest in self._base.log.items():
+            try:
+                shards.append(self._cache.get(digest) or self.store.get_shard(name, digest))
+                self._cache[digest] = shards[-1]
+            except Damaged as damage:
+                log.warning("%s; its classes and photos are intact, but sync may bring back a removed photo", damage)
+                self._adopted_shards.add(name)
+        changes = ChangeLog(shards, self.store.device)
+        incomplete = self._base.format == 1 or self._adopted_shards
+        for entry in (*(self._base.classes if incomplete else ()), *self._base.damaged):
+            changes.adopt(entry.id, entry.name, (self._readable(entry) or NO_PHOTOS).ids)
+        self._adopted_shards |= changes.changed_shards
+        changes.changed_shards.clear()
+        changes.take_touched()
+        return changes
+
+    @property
+    def has_changes(self) -> bool:
+        settings = [(one.keep_photos, one.reject_rate) for one in (self.manifest, self._base)]
+        return bool(self.log.changed_shards or self._jpegs or self.has_new_classes or settings[0] != settings[1])
+
+    @property
+    def has_new_classes(self) -> bool:
+        return set(self._entries.values()) != {*self._base.classes, *self._base.damaged}
+
+    @property
+    def background(self) -> np.ndarray:
+        return self.read(self.manifest.background)["embeddings"]
+
+    def entries(self) -> tuple[ClassEntry, ...]:
+        return tuple(self._entries[key] for key in sorted(self._entries))
 
     def find(self, name: str) -> ClassEntry | None:
-        return self._classes.get(name_key(name))
+        return self._entries.get(name_key(name))
 
     def entry(self, name: str) -> ClassEntry:
         if entry := self.find(name):
             return entry
-        raise no_such_class(name, (entry.name for entry in self._classes.values()))
+        raise no_such_class(name, (entry.name for entry in self._entries.values()))
 
     def photos(self, entry: ClassEntry) -> Photos:
-        if entry.photos not in self._known:
-            self._known[entry.photos] = Photos.from_arrays(self.read(entry.photos))
-        return self._known[entry.photos]
+        if (photos := self._cache.get(entry.photos)) is None:
+            photos = self._cache[entry.photos] = Photos.from_arrays(self.read(entry.photos))
+        return photos
 
     def ids(self, name: str) -> set[str]:
         entry = self.find(name)
         return set(self.photos(entry).ids) if entry else set()
 
+    def embedded_ids(self) -> set[str]:
+        """Return the photos that have embeddings. The log may also name some that arrived without any."""
+        return {id_ for entry in self._entries.values() for id_ in self.photos(entry).ids}
+
+    def kept_ids(self) -> set[str]:
+        return self.log.photo_ids() & (self.store.kept.ids() | self._jpegs.keys())
+
+    def holds(self, photo: str) -> bool:
+        """Return whether any class has this photo. It reads one file of the log, and not all of them."""
+        shard = shard_of(photo_hash(photo))
+        with suppress(Damaged):
+            if digest := self._base.log.get(shard):
+                return photo in (self._cache.get(digest) or self.store.get_shard(shard, digest)).photo_ids()
+        return False
+
+    def lacks(self, photo: str) -> bool:
+        """Return whether the model would keep this photo, and has no file for it."""
+        return self.manifest.keep_photos and not self.store.kept.path(photo).exists()
+
+    def embeddings(self, ids: Collection[str]) -> Photos:
+        """Return the stored first-pass features of these photos, from whichever classes hold them."""
+        wanted_ids, wanted = set(ids), set(as_keys(ids).tolist())
+        classes = (self.photos(entry) for entry in (self.entries() if wanted else ()))
+        holders = [photos for photos in classes if not wanted.isdisjoint(photos.keys.tolist())]
+        return Photos.join([photos.select(wanted_ids.intersection(photos.ids)) for photos in holders]).without_adapter()
+
+    def shard_digests(self) -> dict[str, str]:
+        unsaved = self.log.shards(self.log.changed_shards | self._adopted_shards)
+        return self._base.log | {name: digest_of(records.to_json()) for name, records in unsaved.items()}
+
     def read(self, digest: str) -> Arrays:
         return self._staged.get(digest) or self.store.get(digest)
+
+    # Editing
 
     def stage(self, arrays: Arrays) -> str:
         digest = self.store.name_of(arrays)
@@ -63,71 +142,187 @@ class Draft:
     def update(self, **fields: Any) -> None:
         self.manifest = self.manifest.model_copy(update=fields)
 
-    def add(self, name: str, photos: Photos, adapter: str | None = None) -> None:
-        """Add photos to a class, new or not. `adapter` is the one that made their adapted embeddings."""
-        if entry := self.find(name):
-            photos = photos if adapter == entry.adapter else photos.without_adapter()
-            self.replace(entry.name, self.photos(entry) + photos, entry.adapter)
-        elif len(self._classes) >= MAX_CLASSES:
-            raise EdgeCilError(f"a model holds at most {MAX_CLASSES:,} classes")
+    def configure(self, keep_photos: bool | None = None, reject_rate: float | None = None) -> None:
+        """Change the settings that are given."""
+        check_reject_rate(reject_rate)
+        if keep_photos not in (True, False, None):
+            raise EdgeCilError(f"keep_photos must be True or False, not {keep_photos!r}")
+        if keep_photos is not None:
+            self.update(keep_photos=bool(keep_photos))
+        if reject_rate is not None and reject_rate != self.manifest.reject_rate:
+            self.update(reject_rate=float(reject_rate))
+            self._needs_fit = True
+
+    def keep(self, ids: Iterable[str], read: ReadJpeg) -> None:
+        """Have the commit store these photos, if the model keeps photos. It reads them one by one, to save memory."""
+        if self.manifest.keep_photos:
+            self._jpegs.update(dict.fromkeys(ids, read))
+
+    def add(
+        self,
+        name: str,
+        photos: Photos,
+        adapter: str | None = None,
+        sources: Mapping[str, str] = {},
+        imported: bool = False,
+        class_id: str | None = None,
+    ) -> None:
+        """Add photos to a class, and create it if necessary.
+
+        `adapter` is the one that made their adapted embeddings. The last three arguments are for `ChangeLog.add`.
+        """
+        name, photos = clean_name(name), photos.select(set(photos.ids) - self.ids(name))
+        self.log.add(name, {id_: sources.get(id_, "") for id_ in photos.ids}, imported, class_id)
+        self._follow_log(photos, adapter, [name])
+
+    def replace_embeddings(self, name: str, photos: Photos, adapter: str | None) -> None:
+        """Give photos that a class already holds new embeddings."""
+        self._follow_log(photos, adapter, [name])
+
+    def rename(self, name: str, new_name: str) -> None:
+        self.log.rename(self.entry(name).name, clean_name(new_name))
+        self._follow_log()
+
+    def remove(self, name: str, ids: Collection[str] | None = None, move_to: str | None = None) -> None:
+        """Remove a class or some of its photos, or move them to another class."""
+        name, move_to = self.entry(name).name, move_to and clean_name(move_to)
+        if ids is not None:
+            self.log.remove(name, set(ids), move_to)
+        elif not move_to:
+            self.log.forget(name)
         else:
-            self.replace(clean_name(name), photos, adapter)
+            # The rename makes photos that other devices add meanwhile follow.
+            target, logged = self.log.find(move_to), self.log.find(name)
+            self.log.rename(name, target.name if target else move_to)
+            if target and logged:
+                self.log.regroup(logged, target)
+        self._follow_log(also=[name])
 
-    def replace(self, name: str, photos: Photos, adapter: str | None) -> None:
-        if not len(photos):
-            return self.remove(name)
-        digest, adapter = self.stage(photos.to_arrays()), adapter if photos.has_adapted.any() else None
-        self._classes[name_key(name)] = ClassEntry(name=name, photos=digest, images=len(photos), adapter=adapter)
+    def receive(self, records: Records, photos: Photos) -> None:
+        """Merge another device's records, with first-pass features for the photos that this model lacks."""
+        photos = photos.select(set(photos.ids) - self.embedded_ids())
+        self.log.merge(records)
+        holders = {record.class_id for id_ in photos.ids for record in self.log.records_of(id_).values()}
+        self._follow_log(photos, also=filter(None, (self.log.name_of(id_) for id_ in holders if id_)))
 
-    def remove(self, name: str) -> None:
-        del self._classes[name_key(self.entry(name).name)]
+    def restore(self, earlier: Manifest) -> None:
+        """Return to an earlier revision. Whether the model keeps photos is a choice that undo leaves alone."""
+        self.log.restore(Draft(self.store, earlier, self._cache).log)
+        self.log.take_touched()
+        keep_photos = self.manifest.keep_photos
+        self._start_from(earlier)
+        self.update(keep_photos=keep_photos)
 
-    def refit(self) -> Manifest:
-        """Fit the heads, the unknown limits and the calibration to the classes as they now stand."""
-        classes = tuple(self._classes[key] for key in sorted(self._classes))
-        # On one thread the result is the same in every process, and a running camera keeps the other cores.
-        # RanPAC's solves are too large for that.
-        with _thread_pools().limit(limits=None if self.manifest.method == "ranpac" else 1, user_api="blas"):
-            self.update(head=self._fit_first_pass(classes), classes=classes, tasks=self._fit_tasks(classes))
+    # Finishing
+
+    def refit(self, set_aside_damaged: bool = False) -> Manifest:
+        """Fit the heads, the unknown threshold and the calibration to the classes as they are now."""
+        damaged = tuple(entry for entry in self.entries() if set_aside_damaged and self._readable(entry) is None)
+        for entry in damaged:
+            command = self.store.command("forget", entry.name)
+            log.warning("%r is damaged, and is left out of the answers; to remove it, run: %s", entry.name, command)
+        classes = tuple(entry for entry in self.entries() if entry not in damaged)
+        self.update(classes=classes, damaged=damaged)
+        self.fit, head, tasks = fit_heads(self.manifest, list(map(self.photos, classes)), self.background, self.stage)
+        self.update(head=head, tasks=tasks)
+        self._needs_fit = False
         return self.manifest
 
-    def commit(self, change: str) -> Manifest:
-        """Call with the store locked since the manifest was read."""
-        if self.fit is None:
+    def commit(self, change: str, like: Manifest | None = None) -> Manifest:
+        """Write the revision. The store must have been locked since the manifest was read."""
+        if self._needs_fit or set(self._entries.values()) != {*self.manifest.classes, *self.manifest.damaged}:
             self.refit()
-        named = self.manifest.blobs()
-        for digest in named & self._staged.keys():
+        for digest in self.manifest.blobs() & self._staged.keys():
             self.store.put(self._staged[digest])
-        for digest in self._known.keys() - named:
-            del self._known[digest]
-        return self.store.commit(self.manifest, change)
+        # The log comes before the photos, so that the next writer finds the photos that a killed one left.
+        unsaved = self.log.shards(self.log.changed_shards | self._adopted_shards)
+        written = {name: self.store.put_shard(name, records) for name, records in unsaved.items()}
+        self._cache.update({written[name]: records for name, records in unsaved.items()})
+        self.update(log=dict(sorted((self._base.log | written).items())))
+        self._write_photos()
+        if self._base.keep_photos and not self.manifest.keep_photos and self.store.kept.ids():
+            command = self.store.command("history", "--purge")
+            log.warning("no more photos are kept from now on; to delete those kept so far, run: %s", command)
+        return self.store.commit(self.manifest, change, like)
 
-    def _fit_first_pass(self, classes: tuple[ClassEntry, ...]) -> str | None:
-        if not classes:
-            return None
-        method, raw = self.manifest.method, [self.photos(entry).raw for entry in classes]
-        self.fit = fit_ranpac_head(raw) if method == "ranpac" else fit_head(raw, method == "cascade")
-        background = self.read(self.manifest.background)["embeddings"]
-        unknowns = fit_unknowns(self.fit, background)
-        looks = fit_looks(np.concatenate([self.photos(entry).looks for entry in classes]), self.fit.labels)
-        return self.stage(pack_head(self.fit.head, unknowns=unknowns, looks=looks))
+    def _start_from(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self._entries = {entry.name.casefold(): entry for entry in (*manifest.classes, *manifest.damaged)}
+        self._needs_fit = manifest.format == 1  # its heads lack what today's scoring needs
+        if manifest.format == 1:
+            self.update(format=FORMAT, format_1_preprocessing=manifest.network.preprocessing)
 
-    def _fit_tasks(self, classes: tuple[ClassEntry, ...]) -> tuple[Task, ...]:
-        """A task with no class left is dropped, and its adapter with it."""
-        before = {task.adapter: task for task in self.manifest.tasks}
-        members: dict[str, list[ClassEntry]] = {adapter: [] for adapter in before}
-        for entry in classes:
-            if entry.adapter:
-                members.setdefault(entry.adapter, []).append(entry)
-        return tuple(self._fit_task(key, group, before.get(key)) for key, group in members.items() if group)
+    def _readable(self, entry: ClassEntry) -> Photos | None:
+        with suppress(EdgeCilError):
+            return self.photos(entry)
+        return None
 
-    def _fit_task(self, adapter: str, members: list[ClassEntry], before: Task | None) -> Task:
-        fitted_on = digest_of("".join(entry.photos for entry in members).encode())
-        if before and before.fitted_on == fitted_on:
-            return before
-        photos = [self.photos(entry) for entry in members]
-        whiten = self.manifest.method == "cascade"
-        adapted = fit_head([one.adapted[one.has_adapted] for one in photos], whiten, first_pass=False)
-        raw = fit_head([one.raw[one.has_adapted] for one in photos], whiten, first_pass=False)
-        helps = adapter_helps(adapted.mistakes(), raw.mistakes())
-        return Task(adapter=adapter, head=self.stage(adapted.head.to_arrays()), fitted_on=fitted_on, helps=helps)
+    def _follow_log(self, offered: Photos = NO_PHOTOS, adapter: str | None = None, also: Iterable[str] = ()) -> None:
+        """Rebuild each class that the log has changed, from its own embeddings, `offered`, and other classes'."""
+        touched = self.log.take_touched() | {name.casefold() for name in also}
+        by_id = {entry.id: entry for key in touched if (entry := self._entries.get(key))}
+        plans = []
+        for logged in filter(None, map(self.log.find, touched)):
+            before, new = self._predecessor(logged, by_id), offered.select(logged.photos)
+            own_adapter = before.adapter if before else adapter
+            parts = [new if adapter == own_adapter else new.without_adapter()]
+            if before and len(new) < len(logged.photos):
+                parts.append(self.photos(before).select(logged.photos))
+            plans.append((logged, Photos.join(parts), own_adapter))
+        moved = self.embeddings({id_ for logged, found, _ in plans for id_ in logged.photos.keys() - set(found.ids)})
+        for key in touched:
+            self._entries.pop(key, None)
+        for logged, found, own_adapter in plans:
+            self._set_entry(logged, Photos.join([found, moved.select(logged.photos)]), own_adapter)
+        if len(self._entries) > MAX_CLASSES:
+            raise EdgeCilError(f"a model holds at most {MAX_CLASSES:,} classes")
+
+    def _predecessor(self, logged: LoggedClass, by_id: Mapping[str, ClassEntry]) -> ClassEntry | None:
+        """Return the entry that a class had before the change, which may have renamed it."""
+        namesake, own = self._entries.get(logged.name.casefold()), [by_id[id_] for id_ in logged.ids if id_ in by_id]
+        return own[0] if own and namesake not in own else namesake
+
+    def _set_entry(self, logged: LoggedClass, photos: Photos, adapter: str | None) -> None:
+        if len(photos):
+            self._entries[logged.name.casefold()] = ClassEntry(
+                id=logged.ids[0],
+                name=logged.name,
+                photos=self.stage(photos.to_arrays()),
+                images=len(photos),
+                adapter=adapter if photos.has_adapted.any() else None,
+            )
+
+    def _write_photos(self) -> None:
+        live = self.log.photo_ids()
+        ids = [id_ for id_ in self._jpegs if id_ in live]
+        if ids and len(live) > MAX_KEPT_PHOTOS:
+            room = max(0, MAX_KEPT_PHOTOS - len(live & self.store.kept.ids()))
+            if len(ids) > room:
+                message = "a model keeps at most %s photos, so %d are learned but not kept"
+                log.warning(message, f"{MAX_KEPT_PHOTOS:,}", len(ids) - room)
+            ids = ids[:room]
+
+        def write(id_: str) -> None:
+            if jpeg := self._jpegs[id_](id_):
+                self.store.kept.write(id_, jpeg)
+
+        list(ordered_map(write, ids, WRITERS, WRITERS))
+
+
+def forget_unused(cache: Cache, manifest: Manifest) -> None:
+    for digest in cache.copy().keys() - manifest.blobs() - set(manifest.log.values()):
+        cache.pop(digest, None)
+
+
+def check_reject_rate(rate: float | None) -> None:
+    if rate is not None and not (isinstance(rate, Real) and 0 < rate <= MAX_REJECT_RATE):
+        raise EdgeCilError(f"the reject rate must be a fraction above 0 and at most {MAX_REJECT_RATE}, not {rate!r}")
+
+
+def load_classifier(store: Store, before: Classifier | None = None) -> Classifier:
+    """Load the current revision. A format-1 model is migrated in memory, so a read-only folder opens too."""
+    manifest = store.manifest()
+    if manifest.format == FORMAT:
+        return Classifier(manifest, store.get, before)
+    draft = Draft(store, manifest)
+    return Classifier(draft.refit(set_aside_damaged=True), draft.read, before)

@@ -1,209 +1,505 @@
 """Every change to a model's classes. Each is one revision, and none needs torch."""
 
+import logging
 import os
-import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from edge_cil_runtime.classify.looks import look_of
-from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import ImageLike, describe, expand_folders
-from edge_cil_runtime.model.manifest import Manifest, Preprocessing
+from edge_cil_runtime.model.changelog import ChangeLog
+from edge_cil_runtime.model.manifest import Manifest
 from edge_cil_runtime.model.names import clean_name, name_key
-from edge_cil_runtime.model.photos import Photos, photo_id
+from edge_cil_runtime.model.photos import Photos
+from edge_cil_runtime.model.records import ClassRecord, PhotoRecord, Records, photo_key
 from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.snapshot import Snapshot
-from edge_cil_runtime.teach.draft import Draft
-from edge_cil_runtime.teach.packs import read_pack, write_pack
+from edge_cil_runtime.teach import gallery
+from edge_cil_runtime.teach.corrections import admit
+from edge_cil_runtime.teach.differences import differences, summarise
+from edge_cil_runtime.teach.draft import Cache, Draft, forget_unused
+from edge_cil_runtime.teach.intake import NamedImage, decode_photo, decode_photos, embed, embed_jpegs, jpeg_of
+from edge_cil_runtime.teach.packs import Pack, read_pack, write_pack
 from edge_cil_runtime.teach.report import TeachReport, counted, judge
-from edge_cil_runtime.threads import ordered_map
+
+log = logging.getLogger("edge_cil")
+
+PHOTO_ID = re.compile("[0-9a-f]{16}")
 
 Images = ImageLike | Iterable[ImageLike]
 
 
+class Conflict(EdgeCilError):
+    """Someone else has changed the model since the caller looked at it."""
+
+
 class Editor:
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self._known: dict[str, Photos] = {}
-        self._mutex = threading.RLock()  # guards `_known`
+    """Threads may share it. `open_snapshot` gives the newest revision with its engine, and is called only to embed."""
+
+    def __init__(self, store: Store, open_snapshot: Callable[[], Snapshot] | None = None) -> None:
+        self.store, self._open_snapshot = store, open_snapshot
+        self._cache: Cache = {}
+        self._suspects: tuple[Manifest | None, gallery.Suspects] = (None, {})
 
     def classes(self, photos: bool = False) -> list[dict[str, Any]]:
-        """Each class's name, image count and task (None without an adapter), and on request its photos' ids."""
-        with self._reading() as draft:
-            tasks: dict[str | None, int] = {task.adapter: n for n, task in enumerate(draft.manifest.tasks, 1)}
-            return [
-                {"name": entry.name, "images": entry.images, "task": tasks.get(entry.adapter)}
-                | ({"photos": draft.photos(entry).ids} if photos else {})
-                for entry in draft.manifest.classes
-            ]
+        """List the classes.
 
-    def teach(self, name: str, photos: Images, snapshot: Snapshot, dry_run: bool = False) -> TeachReport:
-        classifier = snapshot.classifier
-        name, sources = clean_name(name), expand_folders(photos)
-        if not sources:
+        Args:
+            photos: Also give the ids of each class's photos.
+
+        Returns:
+            Each class's `name`, its number of `images`, and its `task`, which is None without an adapter.
+
+        Example:
+            >>> model.classes()
+            [{'name': 'kiwi', 'images': 5, 'task': None}]
+        """
+        draft = self.read()
+        tasks: dict[str | None, int] = {task.adapter: n for n, task in enumerate(draft.manifest.tasks, 1)}
+        return [
+            {"name": entry.name, "images": entry.images, "task": tasks.get(entry.adapter)}
+            | ({"photos": draft.photos(entry).ids} if photos else {})
+            for entry in draft.entries()
+        ]
+
+    def photos(self, name: str | None = None, kept_only: bool = True) -> list[dict[str, Any]]:
+        """List the kept photos, with those that are probably in the wrong class first.
+
+        Args:
+            name: List only this class's photos.
+            kept_only: False also lists the photos that the model has learned but not kept.
+
+        Returns:
+            Each photo's `id`, `label`, `source`, `added`, `suspect` and `looks_like`.
+
+        Example:
+            >>> [photo["source"] for photo in model.photos("kiwi") if photo["suspect"]]
+            ['avocado.jpg']
+        """
+        draft = self.read()
+        manifest, (judged, suspects) = draft.manifest, self._suspects
+        if not judged or judged.classes != manifest.classes:
+            self._suspects = manifest, (suspects := gallery.suspects_of(draft))
+        listed = gallery.list_photos(draft, name, suspects)
+        return [photo for photo in listed if not kept_only or self.store.kept.path(photo["id"]).exists()]
+
+    def photo(self, photo_id: str) -> bytes | None:
+        """Return one kept photo.
+
+        Args:
+            photo_id: An `id` from `photos`.
+
+        Returns:
+            The JPEG file's bytes, or None if the model does not keep this photo or has forgotten it.
+
+        Example:
+            >>> Path("suspect.jpg").write_bytes(model.photo(model.photos()[0]["id"]))
+        """
+        return (
+            self.store.kept.read(photo_id)
+            if PHOTO_ID.fullmatch(str(photo_id)) and self.read().holds(photo_id)
+            else None
+        )
+
+    def write_photos(self, out: str | os.PathLike[str], name: str | None = None) -> list[Path]:
+        """Write the kept photos out, with a folder for each class.
+
+        Args:
+            out: The folder to write to.
+            name: Write only this class's photos.
+
+        Returns:
+            The paths of the files.
+
+        Example:
+            >>> model.write_photos("photos-of-the-shop")
+        """
+        return gallery.write_photos(self.read(), name, _as_path(out))
+
+    def teach(
+        self,
+        name: str,
+        photos: Images | Sequence[ImageLike | NamedImage],
+        snapshot: Snapshot,
+        dry_run: bool = False,
+        keep_photos: bool | None = None,
+        reject_rate: float | None = None,
+    ) -> TeachReport:
+        """Add photos to a class. `Model.teach` describes the arguments."""
+        name, images = clean_name(name), expand_folders(photos)  # type: ignore[arg-type]
+        if not images:
             raise EdgeCilError(f"there are no photos to teach {name!r} from")
-        with self._reading() as draft:
-            entry, held = draft.find(name), draft.ids(name)
-        adapter = entry.adapter if entry and entry.adapter in classifier.adapters else None
-        adapters = [classifier.first_adapter, *([classifier.adapters[adapter]] if adapter else [])]
-        offered: set[str] = set()
-        embedded: dict[str, np.ndarray] = {}
-        looks = []
-        # Embedding is the slow part, so other writers are not kept out meanwhile.
-        for pixels in read_photos(sources, classifier.manifest.network.preprocessing):
-            offered.add(id_ := photo_id(pixels))
-            if id_ not in held and id_ not in embedded:
-                embedded[id_] = np.concatenate([snapshot.embed([pixels], one) for one in adapters])
-                looks.append(look_of(pixels))
-        with self._reading() if dry_run else self._writing() as draft:
-            entry, held = draft.find(name), draft.ids(name)
-            if (
-                draft.manifest.embedding_key != classifier.manifest.embedding_key
-                or offered - held - embedded.keys()
-                or (adapter and not entry)
-            ):
-                raise EdgeCilError(f"{self.store.folder} was changed meanwhile; teach {name!r} again")
-            if embedded:
-                draft.add(name, Photos.of(list(embedded), looks, *np.stack(list(embedded.values()), axis=1)), adapter)
-            entry, manifest = draft.entry(name), draft.refit()
-            assert draft.fit is not None
-            names, added = [one.name for one in manifest.classes], entry.images - len(held)
-            background = draft.read(manifest.background)["embeddings"]
-            described = [(id_, "") for id_ in draft.photos(entry).ids]
-            judgement: dict[str, Any] = judge(draft.fit, names, names.index(entry.name), described, background)
-            also_in = [other for other in _holders(draft, draft.photos(entry)) if other != entry.name]
-            if added and not dry_run:
-                manifest = draft.commit(f"teach {entry.name}")
-        revision = None if dry_run else manifest.revision
-        return TeachReport(entry.name, added, len(sources) - added, entry.images, revision, also_in, **judgement)
+        draft = self.read()
+        draft.configure(keep_photos, reject_rate)
+        adapter = _adapter_of(draft, name, snapshot)
+        # Embedding is the slow part, so it happens before other writers are locked out.
+        features, sources, jpegs = _prepare(draft, name, images, snapshot, adapter)
+        with self.write(snapshot.manifest.embedding_key, dry_run) as draft:
+            draft.configure(keep_photos, reject_rate)
+            before = draft.find(name)
+            draft.add(name, features, adapter if before else None, sources)
+            draft.keep(jpegs, jpegs.get)
+            entry, revision = draft.entry(name), draft.refit().revision
+            judgement = _judge(draft, entry.name)
+            if draft.has_changes and not dry_run:
+                revision = draft.commit(f"teach {entry.name}").revision
+        added = entry.images - (before.images if before else 0)
+        return TeachReport(
+            entry.name, added, len(images) - added, entry.images, None if dry_run else revision, **judgement
+        )
+
+    def configure(self, keep_photos: bool | None = None, reject_rate: float | None = None) -> Manifest:
+        """Change the model's settings.
+
+        Args:
+            keep_photos: Whether to keep the photos that it learns from now on.
+            reject_rate: The fraction of known things that it may call unknown.
+
+        Returns:
+            The current revision.
+
+        Example:
+            >>> model.configure(reject_rate=0.01).reject_rate
+            0.01
+        """
+        with self.write(dry_run=keep_photos is None and reject_rate is None) as draft:
+            draft.configure(keep_photos, reject_rate)
+            return draft.commit("change the settings") if draft.has_changes else draft.manifest
 
     def rename(self, name: str, new_name: str) -> Manifest:
-        with self._writing() as draft:
+        """Give a class another name.
+
+        Args:
+            name: The class.
+            new_name: A name that no other class has.
+
+        Returns:
+            The new revision.
+
+        Example:
+            >>> model.rename("kiwi", "Kiwi, gold").change
+            'rename kiwi to Kiwi, gold'
+        """
+        with self.write() as draft:
             entry, new_name = draft.entry(name), clean_name(new_name)
             if draft.find(new_name) not in (None, entry):
-                raise EdgeCilError(f"there is already a class {new_name!r}; to join them, forget --move-to it")
-            draft.remove(name)
-            draft.add(new_name, draft.photos(entry), entry.adapter)
+                command = self.store.command("forget", entry.name, "--move-to", new_name)
+                raise EdgeCilError(f"there is already a class {new_name!r}; to merge them, run: {command}")
+            draft.rename(name, new_name)
             return draft.commit(f"rename {entry.name} to {new_name}")
 
     def forget(self, name: str, photos: Images | None = None, move_to: str | None = None) -> Manifest:
-        """Remove a class, or some of its photos (images, folders or ids). `move_to` gives them to another class."""
-        with self._writing() as draft:
-            entry = draft.entry(name)
-            gone = None
-            if photos is not None:
-                held = draft.photos(entry)
-                ids = [_identify(photo, entry.name, held, draft.manifest) for photo in expand_folders(photos)]
-                if not ids:
-                    raise EdgeCilError(f"no photo of {entry.name!r} is given to forget")
-                chosen = np.isin(held.ids, ids)
-                draft.replace(entry.name, held[~chosen], entry.adapter)
-                gone = held[chosen]
-            else:
-                draft.remove(name)
-            what = entry.name if gone is None else f"{len(gone)} of {entry.name}'s photos"
-            if move_to is None:
-                return draft.commit(f"forget {what}")
-            if name_key(move_to) == name_key(entry.name):
-                raise EdgeCilError(f"these photos are already in {entry.name!r}")
-            draft.add(move_to, (draft.photos(entry) if gone is None else gone).without_adapter())
-            return draft.commit(f"move {what} to {draft.entry(move_to).name}")
+        """Remove a class or some of its photos, or move them to another class.
 
-    def undo(self, to: int | None = None) -> Manifest:
-        """Take back the last change, or return to any revision in the history, even when the current is damaged."""
+        Args:
+            name: The class.
+            photos: Only these photos, given as images, folders or ids.
+            move_to: The class that gets the photos. It may be new.
+
+        Returns:
+            The new revision.
+
+        Example:
+            >>> model.forget("kiwi", "avocado.jpg", move_to="avocado")
+        """
+        if photos is None:
+            return self.forget_ids(name, None, move_to)
+        draft = self.read()
+        name, held = draft.entry(name).name, draft.ids(name)
+        return self.forget_ids(name, [_identify(draft, one, name, held) for one in expand_folders(photos)], move_to)
+
+    def forget_ids(self, name: str, ids: Collection[str] | None, move_to: str | None = None) -> Manifest:
+        """Do what `forget` does, but never take a string for a path."""
+        with self.write() as draft:
+            name = what = draft.entry(name).name
+            if ids is not None:
+                if not ids:
+                    raise EdgeCilError(f"no photo of {name!r} is given to forget")
+                if strangers := set(ids) - draft.ids(name):
+                    raise EdgeCilError(f"{min(strangers)!r} is not one of the photos of {name!r}")
+                what = f"{len(set(ids))} of {name}'s photos"
+            if move_to is not None and name_key(move_to) == name_key(name):
+                raise EdgeCilError(f"these photos are already in {name!r}")
+            draft.remove(name, ids, move_to)
+            draft.refit(set_aside_damaged=True)  # otherwise two damaged classes would block each other's removal
+            return draft.commit(f"forget {what}" if move_to is None else f"move {what} to {draft.entry(move_to).name}")
+
+    def undo(self, to: int | None = None, expect: int | None = None) -> Manifest:
+        """Take back the last change, or return to any revision in the history.
+
+        Args:
+            to: The revision to return to. This works even if the current one is damaged.
+            expect: Refuse unless this is still the current revision, so that nobody else's change is undone.
+
+        Returns:
+            The new revision, whose `change` says what was taken back.
+
+        Example:
+            >>> report = model.teach("kiwi", "kiwis/")
+            >>> model.undo(expect=report.revision).change
+            'return to revision 7, taking back: teach kiwi'
+        """
+        if not all(isinstance(number, int | None) for number in (to, expect)):
+            raise EdgeCilError(f"a revision is a whole number, not {to if expect is None else expect!r}")
         with self._locked():
-            if to is not None:
-                return self.store.commit(self.store.revision(to), f"return to revision {to}")
+            current = (to is not None and next(self.store.readable_manifests(), None)) or self.store.manifest()
+            if expect not in (None, current.revision):
+                raise Conflict(
+                    f"nothing was undone: the current revision is {current.revision} ({current.change}), not {expect}"
+                )
             kept = self.store.revisions()
-            trail = [number for number in self.store.manifest().past if number in kept]
-            if not trail:
+            trail = [number for number in current.past if number in kept]
+            if to is None and not trail:
                 raise EdgeCilError("there is nothing to undo")
-            to = trail.pop()
-            return self.store.commit(self.store.revision(to), f"return to revision {to}", past=tuple(trail))
+            earlier = self.store.revision(trail[-1] if to is None else to)
+            draft = Draft(self.store, current, self._cache)
+            before = draft.log.all_classes()
+            draft.restore(earlier)
+            if to is not None:
+                return draft.commit(
+                    f"return to revision {to}: {summarise(differences(before, draft.log.all_classes()))}"
+                )
+            change = f"return to revision {earlier.revision}, taking back: {current.undoable or current.change}"
+            return draft.commit(change, like=earlier)
 
     def history(self) -> list[dict[str, Any]]:
+        """List the revisions that `undo` can return to.
+
+        Returns:
+            Each one's `revision`, `change`, number of `classes`, `device` and `time`, oldest first.
+
+        Example:
+            >>> model.history()[-1]["change"]
+            'teach kiwi'
+        """
         return self.store.changes()
 
     def purge(self) -> Manifest:
-        """Delete every earlier revision, and with them all that was forgotten."""
-        with self._writing() as draft:
+        """Delete every earlier revision, and with them the photos, embeddings and names that were forgotten.
+
+        In a model that does not keep photos, it also deletes those that were kept earlier.
+
+        Returns:
+            The only revision that is left.
+
+        Example:
+            >>> model.forget("faces")
+            >>> model.purge()
+        """
+        with self.write() as draft:
             self.store.keep_only({draft.manifest.revision})  # first, so that it makes room on a full disk
-            manifest = self.store.commit(draft.manifest, "purge the history", past=())
+            draft.log.erase_old_names()
+            draft.refit(set_aside_damaged=True)
+            manifest = draft.commit("purge the history", like=draft.manifest.model_copy(update={"past": ()}))
             self.store.keep_only({manifest.revision})
+            self.store.kept.keep_only(draft.log.photo_ids() if manifest.keep_photos else ())
             return manifest
 
-    def pack(self, file: str | os.PathLike[str], names: Sequence[str] = ()) -> list[str]:
-        """Write these classes, or all, to one file."""
-        names = [names] if isinstance(names, str) else names
-        with self._reading() as draft:
-            entries = [draft.entry(name) for name in names] or draft.manifest.classes
-            classes = {entry.name: draft.photos(entry) for entry in entries}
-            write_pack(Path(file), draft.manifest, classes)
-            return list(classes)
+    def pack(self, file: str | os.PathLike[str], names: Sequence[str] = (), with_photos: bool = False) -> list[str]:
+        """Write classes to one file, for `merge`.
 
-    def merge(self, file: str | os.PathLike[str]) -> dict[str, int]:
-        """Add a pack's classes. Returns how many photos each gained."""
-        with self._writing() as draft:
-            gained = {}
-            for name, photos in read_pack(Path(file), draft.manifest).items():
-                before = len(draft.ids(name))
-                draft.add(name, photos)
-                gained[draft.entry(name).name] = draft.entry(name).images - before
-            if any(gained.values()):
+        Args:
+            file: The file to write.
+            names: The classes; all by default.
+            with_photos: Include the kept photos, so that a model with another backbone can merge it too.
+
+        Returns:
+            The names of the classes in the file.
+
+        Example:
+            >>> model.pack("week3.pack", ["kiwi", "mango"])
+        """
+        draft = self.read()
+        entries = [draft.entry(name) for name in ([names] if isinstance(names, str) else names)] or draft.entries()
+        if not entries:
+            raise EdgeCilError("there are no classes to pack")
+        records = _plain_records(draft, [entry.name for entry in entries])
+        ids = sorted(records.photo_ids())
+        jpegs = {id_: jpeg for id_ in ids if with_photos and (jpeg := self.store.kept.read(id_))}
+        if with_photos and len(jpegs) < len(ids):
+            log.warning(
+                "%d of the %d photos are not kept, so only their embeddings are packed", len(ids) - len(jpegs), len(ids)
+            )
+        write_pack(_as_path(file), Pack.of(draft.manifest, records, draft.embeddings(ids), jpegs))
+        return list(dict.fromkeys(entry.name for entry in entries))
+
+    def merge(self, file: str | os.PathLike[str], restore: bool = False) -> dict[str, int]:
+        """Add a pack's classes. What was forgotten, moved or renamed here stays so.
+
+        Args:
+            file: A file that `pack` wrote.
+            restore: Also add the photos and classes that were forgotten or moved.
+
+        Returns:
+            How many photos each class gained.
+
+        Example:
+            >>> model.merge("week3.pack")
+            {'kiwi': 5, 'mango': 0}
+        """
+        pack, draft = read_pack(_as_path(file)), self.read()
+        if pack.embedding_key != draft.manifest.embedding_key and pack.records.photo_ids() - pack.jpegs.keys():
+            raise EdgeCilError(
+                f"{file} was made by another network or preprocessing (on {pack.backbone}), so its embeddings mean "
+                "nothing to this model; pack it with --with-photos, or teach those classes from their photos"
+            )
+        features, gained = self.features_of(pack, draft, pack.records.photo_ids()), dict[str, int]()
+        with self.write(draft.manifest.embedding_key) as draft:
+            offered = ChangeLog([pack.records]).all_classes()
+            admissions = [admit(draft.log, one.name, one.photos, one.ids[0], restore) for one in offered]
+            for logged, admission in zip(offered, admissions, strict=True):
+                admission.explain()
+                before = len(draft.ids(admission.name))
+                sources = {id_: record.source for id_, record in logged.photos.items()}
+                draft.add(admission.name, features.select(admission.photos), None, sources, True, logged.ids[0])
+                gained[admission.name] = gained.get(admission.name, 0) + len(draft.ids(admission.name)) - before
+                draft.keep(filter(draft.lacks, admission.photos & pack.jpegs.keys()), pack.jpegs.get)
+            if draft.has_changes:
                 draft.commit(f"merge {counted(len(gained), 'class', 'classes')}")
-            return gained
+        return gained
+
+    def embed_again(self) -> Manifest:
+        """Embed all kept photos again, on this engine. Other photos keep the embeddings that they have."""
+        draft = self.read()
+        if not (kept := draft.kept_ids()):
+            raise EdgeCilError(f"{self.store.folder} keeps no photos to rebuild from")
+        with self._embedded_again(draft, kept) as draft:
+            return draft.commit(f"rebuild from {counted(len(kept), 'photo', 'photos')}")
+
+    def update_embeddings(self) -> None:
+        """Embed again the kept photos that another int8 export embedded."""
+        draft = self.read()
+        kept = draft.embeddings(draft.kept_ids())
+        if kept.engines.any() and len(old := kept[~np.isin(kept.engines, [0, self.snapshot().encoder.int8_id])]):
+            log.info("embedding %s again, for the new export", counted(len(old), "taught photo", "taught photos"))
+            with self._embedded_again(draft, set(old.ids)) as draft:
+                draft.commit("embed the taught photos on the new export", like=draft.manifest)
+
+    def features_of(self, pack: Pack, draft: Draft, ids: Collection[str]) -> Photos:
+        """Return features for those of these photos that it can: the model's own, new ones, or the pack's.
+
+        Another engine's embeddings compete less fairly than this one's, so they are used only for want of the photo.
+        """
+        own = draft.embeddings(ids)
+        offered = pack.embeddings_for(draft.manifest).select(ids)
+        if not (with_jpeg := pack.jpegs.keys() & set(ids).difference(own.ids)):
+            return Photos.join([own, offered])
+        try:
+            snapshot = self.snapshot()
+        except EdgeCilError:  # for example a Jetson's model on a laptop
+            if with_jpeg.issubset(offered.ids):
+                return Photos.join([own, offered])
+            raise
+        foreign = with_jpeg.difference(offered[offered.engines == snapshot.encoder.int8_id].ids)
+        return Photos.join([own, embed_jpegs(sorted(foreign), pack.jpegs.get, snapshot), offered])
+
+    def snapshot(self) -> Snapshot:
+        if not self._open_snapshot:
+            raise EdgeCilError(f"{self.store.folder} is open without an engine, so it cannot embed photos")
+        return self._open_snapshot()
+
+    def read(self) -> Draft:
+        """Return a transaction on the current revision, for reading."""
+        manifest = self.store.manifest()
+        forget_unused(self._cache, manifest)
+        return Draft(self.store, manifest, self._cache)
 
     @contextmanager
-    def _reading(self) -> Iterator[Draft]:
-        with self._mutex:
-            yield Draft(self.store, self.store.manifest(), self._known)
+    def write(self, embedding_key: str | None = None, dry_run: bool = False) -> Iterator[Draft]:
+        """Lock the model, and give a transaction. With `embedding_key`, the network must still be that one."""
+        with nullcontext() if dry_run else self._locked():
+            draft = self.read()
+            if embedding_key not in (None, draft.manifest.embedding_key):
+                raise Conflict(f"{self.store.folder} was changed to another network meanwhile; try again")
+            yield draft
+
+    @contextmanager
+    def _embedded_again(self, draft: Draft, ids: set[str]) -> Iterator[Draft]:
+        """Embed these kept photos, and then give a transaction that has their new embeddings."""
+        snapshot, classes = self.snapshot(), []
+        for logged in draft.log.all_classes():
+            if chosen := sorted(ids.intersection(logged.photos)):
+                adapter = _adapter_of(draft, logged.name, snapshot)
+                classes.append((logged.name, embed_jpegs(chosen, self.store.kept.read, snapshot, adapter), adapter))
+        with self.write(snapshot.manifest.embedding_key) as draft:
+            for name, photos, adapter in classes:
+                draft.replace_embeddings(name, photos, adapter if draft.find(name) else None)
+            yield draft
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
         if not self.store.exists():
-            self.store.manifest()  # says so, before the lock would create the folder
+            self.store.manifest()  # raises the error now, before the lock would create the folder
         with self.store.locked():
             yield
 
-    @contextmanager
-    def _writing(self) -> Iterator[Draft]:
-        with self._locked(), self._reading() as draft:
-            yield draft
+
+def _adapter_of(draft: Draft, name: str, snapshot: Snapshot) -> str | None:
+    entry = draft.find(name)
+    return entry.adapter if entry and entry.adapter in snapshot.classifier.adapters else None
 
 
-def read_photos(sources: Iterable[ImageLike], preprocessing: Preprocessing) -> Iterator[np.ndarray]:
-    """Their pixels, up to the first that cannot be read. Then it names all that cannot."""
-
-    def read(source: ImageLike) -> np.ndarray | str:
-        try:
-            return load_pixels(source, preprocessing)
-        except EdgeCilError as error:
-            return str(error)
-
-    errors = []
-    for result in ordered_map(read, sources, 1, 2):
-        if isinstance(result, str):
-            errors.append(result)
-        elif not errors:
-            yield result
-    if errors:
-        raise EdgeCilError("\n".join(errors))
+def _as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise EdgeCilError(f"a path is needed, not {path!r}")
+    return Path(path)
 
 
-def _holders(draft: Draft, photos: Photos) -> list[str]:
-    """The classes that hold any of these photos."""
-    keys = set(photos.keys.tolist())
-    return [entry.name for entry in draft.manifest.classes if not keys.isdisjoint(draft.photos(entry).keys.tolist())]
+def _prepare(
+    draft: Draft, name: str, images: Sequence[ImageLike | NamedImage], snapshot: Snapshot, adapter: str | None
+) -> tuple[Photos, dict[str, str], dict[str, bytes]]:
+    """Return the features, the sources and the JPEGs to keep. An embedding that the model has is used again."""
+    manifest, changes, preprocessing = draft.manifest, draft.log, snapshot.preprocessing
+    reusable = draft.ids(name) if adapter else draft.embedded_ids()
+    sources: dict[str, str] = {}
+    jpegs: dict[str, bytes] = {}
+
+    def new_inputs() -> Iterator[tuple[str, np.ndarray]]:
+        for photo in decode_photos(images, preprocessing, manifest.format_1_preprocessing):
+            if (id_ := changes.id_in_use(photo.id, photo.format_1_id)) in sources:
+                continue
+            sources[id_] = photo.source
+            if manifest.keep_photos and not draft.store.kept.read(id_):
+                jpegs[id_] = jpeg_of(photo.image, preprocessing)
+            if id_ not in reusable:
+                yield id_, photo.pixels
+
+    embedded = embed(new_inputs(), snapshot, adapter)
+    return Photos.join([embedded, draft.embeddings(reusable & sources.keys())]), sources, jpegs
 
 
-def _identify(photo: ImageLike, name: str, held: Photos, manifest: Manifest) -> str:
-    if isinstance(photo, str) and photo in held.ids:
-        return photo
-    if (id_ := photo_id(load_pixels(photo, manifest.network.preprocessing))) not in held.ids:
-        raise EdgeCilError(f"{describe(photo)} is not one of the photos of {name!r}")
-    return id_
+def _judge(draft: Draft, name: str) -> dict[str, Any]:
+    """Return the fields of a `TeachReport` that describe the class."""
+    logged, ids = draft.log.find(name), draft.photos(draft.entry(name)).ids
+    assert draft.fit and logged
+    names = [entry.name for entry in draft.manifest.classes]
+    holders = {draft.log.name_of(one.class_id or "") for id_ in ids for one in draft.log.records_of(id_).values()}
+    photos = [(id_, logged.photos[id_].source) for id_ in ids]
+    also_in = [other for other in names if other in holders and other != name]
+    return {"also_in": also_in, **judge(draft.fit, names, names.index(name), photos, draft.background)}
+
+
+def _identify(draft: Draft, image: ImageLike, name: str, held: set[str]) -> str:
+    """Return the id of a photo of a class, given as its id, as the image, or as the file that `photos` wrote."""
+    if isinstance(image, str | os.PathLike) and Path(image).name.removesuffix(".jpg") in held:
+        return Path(image).stem
+    photo = decode_photo(image, draft.manifest.network.preprocessing, draft.manifest.format_1_preprocessing)
+    if not (found := held & {photo.id, photo.format_1_id}):
+        raise EdgeCilError(f"{describe(image)} is not one of the photos of {name!r}")
+    return min(found)
+
+
+def _plain_records(draft: Draft, names: Sequence[str]) -> Records:
+    """Return records that say only which photos these classes have, with no history and no device names."""
+    classes, photos = {}, {}
+    for logged in filter(None, map(draft.log.find, names)):
+        classes[logged.ids[0]] = ClassRecord(name=logged.name)
+        for id_ in draft.ids(logged.name):
+            record = PhotoRecord(photo=id_, class_id=logged.ids[0], label=logged.name, source=logged.photos[id_].source)
+            photos[photo_key(id_, logged.name)] = record
+    return Records.of(classes, photos)

@@ -1,79 +1,158 @@
-"""Classes in one small file, to carry from model to model."""
+"""A pack carries records, embeddings and photos between models: as a file for `merge`, or as a message of `sync`."""
 
+import io
 import json
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import safetensors
 import safetensors.numpy
+from PIL import Image
+from pydantic import ValidationError
 
 from edge_cil_runtime.classify.looks import LOOK_SIZE
 from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.model.changelog import ChangeLog
 from edge_cil_runtime.model.files import write_atomically
-from edge_cil_runtime.model.manifest import FORMAT, Manifest
-from edge_cil_runtime.model.photos import Photos
-from edge_cil_runtime.model.store import Arrays, Store, serialise
+from edge_cil_runtime.model.manifest import FORMAT, Digest, Id, Manifest, digest_of, id_of
+from edge_cil_runtime.model.photos import NO_PHOTOS, Photos
+from edge_cil_runtime.model.records import Records, Strict, Text, as_text, check_name
+from edge_cil_runtime.model.store import Arrays, check_format, serialise
+
+CHECKSUM = "edge-cil pack"  # the name of the metadata entry
+MAX_JPEG_BYTES = 16 * 2**20
+MAX_JPEG_PIXELS = 16 * 10**6
+MAX_VALUE = 1e6  # no real feature comes near this, and larger ones would overflow the fitting
 
 
-def write_pack(file: Path, manifest: Manifest, classes: dict[str, Photos]) -> None:
-    if not classes:
-        raise EdgeCilError("there are no classes to pack")
-    if file.exists() and file.stat().st_size and not _stored_checksum(file):
+class Description(Strict):
+    format: int
+    embedding_key: Digest
+    backbone: Text
+    records: Records
+    jpegs: dict[Id, int]  # the length of each, in the order of the `jpegs` array
+
+
+@dataclass(frozen=True)
+class Pack:
+    embedding_key: str
+    backbone: str
+    records: Records = field(default_factory=Records)
+    photos: Photos = NO_PHOTOS  # first-pass features
+    jpegs: dict[str, bytes] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, manifest: Manifest, records: Records, photos: Photos, jpegs: dict[str, bytes]) -> "Pack":
+        return cls(manifest.embedding_key, as_text(manifest.network.backbone.name), records, photos, jpegs)
+
+    def embeddings_for(self, manifest: Manifest) -> Photos:
+        """Return the pack's features if they mean something to this model, and else none."""
+        if self.embedding_key != manifest.embedding_key or not len(self.photos):
+            return NO_PHOTOS
+        if self.photos.raw.shape[1] != manifest.network.backbone.width:
+            raise EdgeCilError("the embeddings that arrived do not fit this model's backbone")
+        return self.photos
+
+    def to_bytes(self) -> bytes:
+        description = Description.model_construct(
+            format=FORMAT,
+            embedding_key=self.embedding_key,
+            backbone=self.backbone,
+            records=self.records,
+            jpegs={id_: len(jpeg) for id_, jpeg in self.jpegs.items()},
+        )
+        arrays = {
+            **self.photos.without_adapter().to_arrays(),
+            "description": np.frombuffer(description.to_json(), np.uint8),
+            "jpegs": np.frombuffer(b"".join(self.jpegs.values()), np.uint8),
+        }
+        return serialise(arrays, {CHECKSUM: digest_of(serialise(arrays))})
+
+    @classmethod
+    def from_bytes(cls, content: bytes, name: object) -> "Pack":
+        """Parse and validate a pack, which may come from anywhere. `name` is what errors call it."""
+        try:
+            arrays = safetensors.numpy.load(content)
+            header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+            if header["__metadata__"][CHECKSUM] != digest_of(serialise(arrays)):
+                raise ValueError("wrong checksum")
+        except (safetensors.SafetensorError, KeyError, TypeError, ValueError, AttributeError) as error:
+            raise EdgeCilError(f"{name} is not a pack of classes, or is damaged") from error
+        try:
+            return _unpack(arrays, name)
+        except ValidationError as error:
+            raise EdgeCilError(f"{name} is not a pack of classes: {error.errors()[0]['msg']}") from error
+        except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            raise EdgeCilError(f"{name} is not a pack of classes: {error}") from error
+
+
+def write_pack(file: Path, pack: Pack) -> None:
+    if file.exists() and file.stat().st_size and not _is_pack(file):
         raise EdgeCilError(f"{file} exists and is not a pack; name another file")
-    description = {
-        "format": FORMAT,
-        "embedding_key": manifest.embedding_key,
-        "backbone": manifest.network.backbone.name,
-        "classes": {name: len(photos) for name, photos in classes.items()},
-    }
-    arrays = {
-        "description": np.frombuffer(json.dumps(description).encode(), np.uint8),
-        "keys": np.concatenate([photos.keys for photos in classes.values()]),
-        "looks": np.concatenate([photos.looks for photos in classes.values()]),
-        "raw": np.concatenate([photos.raw for photos in classes.values()]),
-    }
-    write_atomically(file, serialise(arrays, {"edge-cil pack": Store.name_of(arrays)}))
+    write_atomically(file, pack.to_bytes())
 
 
-def read_pack(file: Path, manifest: Manifest) -> dict[str, Photos]:
+def read_pack(file: Path) -> Pack:
     if not file.is_file():
         raise EdgeCilError(f"{file}: no such file")
-    checksum = _stored_checksum(file)
-    if not checksum or checksum != Store.name_of(arrays := safetensors.numpy.load_file(file)):
+    if not _is_pack(file):  # checked first, so that a huge file of another kind is not read
         raise EdgeCilError(f"{file} is not a pack of classes, or is damaged")
-    try:
-        return _unpack(file, arrays, manifest)
-    except (KeyError, TypeError, ValueError) as error:
-        raise EdgeCilError(f"{file} is not a pack of classes: {error}") from error
+    return Pack.from_bytes(file.read_bytes(), file)
 
 
-def _unpack(file: Path, arrays: Arrays, manifest: Manifest) -> dict[str, Photos]:
-    description = json.loads(arrays["description"].tobytes())
-    if description["format"] > FORMAT:
-        raise EdgeCilError(
-            f"{file} has format {description['format']}, newer than this edge-cil's {FORMAT}; upgrade it"
-        )
-    if description["embedding_key"] != manifest.embedding_key:
-        raise EdgeCilError(
-            f"{file} was made by another network or preprocessing (on {description['backbone']}), "
-            "so its embeddings mean nothing to this model; teach those classes from their photos"
-        )
-    counts, keys, raw = dict(description["classes"]), arrays["keys"], arrays["raw"]
-    total, width = sum(counts.values()), manifest.network.backbone.width
-    if (keys.shape, keys.dtype, raw.shape, raw.dtype) != ((total,), np.uint64, (total, width), np.float32):
-        raise ValueError("its arrays do not fit its classes")
-    if arrays["looks"].shape != (total, LOOK_SIZE) or not np.isfinite(arrays["looks"]).all():
-        raise ValueError("its looks do not fit its classes")
-    if min(counts.values()) < 1 or not np.isfinite(raw).all():
-        raise ValueError("it holds an empty class, or values that are not numbers")
-    photos, ends = Photos.from_arrays(arrays), np.cumsum(list(counts.values()))
-    return {name: photos[np.arange(end - count, end)] for (name, count), end in zip(counts.items(), ends, strict=True)}
-
-
-def _stored_checksum(file: Path) -> str | None:
-    """A pack's checksum, or None for any other file."""
+def _is_pack(file: Path) -> bool:
     try:
         with safetensors.safe_open(file, "numpy") as opened:
-            return (opened.metadata() or {}).get("edge-cil pack")
+            return CHECKSUM in (opened.metadata() or {})
     except (safetensors.SafetensorError, OSError):
-        return None
+        return False
+
+
+def _unpack(arrays: Arrays, name: object) -> Pack:
+    fields = json.loads(arrays["description"].tobytes())
+    check_format(name, fields["format"])
+    rows = _checked_rows(arrays)
+    description = Description.model_validate(_migrate(fields, rows) if fields["format"] == 1 else fields)
+    stream = io.BytesIO(arrays["jpegs"].tobytes() if description.jpegs else b"")
+    jpegs = {id_: _read_jpeg(stream, length) for id_, length in description.jpegs.items()}
+    return Pack(description.embedding_key, description.backbone, description.records, Photos.join([rows]), jpegs)
+
+
+def _checked_rows(arrays: Arrays) -> Photos:
+    rows = Photos.from_arrays(arrays).without_adapter()
+    keys, looks, raw = rows.keys, rows.looks, rows.raw
+    if [one.dtype for one in (keys, rows.engines, looks, raw)] != [np.uint64, np.uint32, np.float32, np.float32]:
+        raise ValueError("its arrays have the wrong types")
+    shapes = (keys.shape, rows.engines.shape, raw.shape[:-1], looks.shape[:-1])
+    if set(shapes) != {(keys.size,)} or (keys.size and looks.shape[1] != LOOK_SIZE):
+        raise ValueError("its arrays do not fit each other")
+    if not all((np.abs(values) < MAX_VALUE).all() for values in (looks, raw)):
+        raise ValueError("it holds values that are not numbers, or are out of range")
+    return rows
+
+
+def _migrate(fields: dict, rows: Photos) -> dict:
+    """A format-1 pack gives the number of photos in each class, and holds their rows one class after another."""
+    counts, ids, changes = fields.pop("classes"), rows.ids, ChangeLog()
+    if sum(counts.values()) != len(ids) or min(counts.values()) < 1:
+        raise ValueError("its arrays do not fit its classes")
+    start = 0
+    for name, count in counts.items():
+        changes.adopt(id_of(check_name(name).casefold(), 0), name, ids[start : start + count])
+        start += count
+    return fields | {"records": changes.records(), "jpegs": {}, "backbone": as_text(fields["backbone"])}
+
+
+def _read_jpeg(stream: io.BytesIO, length: int) -> bytes:
+    if not 0 < length <= MAX_JPEG_BYTES or len(jpeg := stream.read(length)) != length:
+        raise ValueError("a photo in it is too large, or is cut short")
+    try:
+        with Image.open(io.BytesIO(jpeg), formats=["JPEG"]) as image:
+            if image.width * image.height > MAX_JPEG_PIXELS:
+                raise ValueError("a photo in it has too many pixels")
+            image.draft(None, (1, 1))
+            image.load()
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError("a photo in it is not a whole JPEG") from error
+    return jpeg

@@ -15,6 +15,7 @@ from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.network import load_vit
 from edge_cil_runtime.teach.draft import Draft
 from tests.conftest import FIRST_TASK, SECOND_TASK, cli, save_backbone
+from tests.stored import counts
 
 CLASSES = sorted(FIRST_TASK + SECOND_TASK)
 KILLED_IN_THE_SECOND_TASK = """
@@ -40,7 +41,7 @@ def both(tmp_path_factory, photos):
 
 
 def content(folder):
-    return Store(folder).manifest().model_dump(exclude={"revision", "past", "change"})
+    return Store(folder).manifest().model_dump(exclude={"revision", "past", "change", "device", "time", "log"})
 
 
 def photos_of(folder, name):
@@ -173,6 +174,33 @@ def test_a_new_task_leaves_the_old_ones_as_they_are_and_a_repeat_changes_nothing
     assert (len(after.classes), len(after.tasks)) == (7, 3)
     edge_cil.train(folder, photos / "extra", epochs=1)
     assert Store(folder).manifest() == after
+
+
+def test_training_again_keeps_every_correction(tmp_path, trained, photos, both, caplog):
+    folder = shutil.copytree(trained, tmp_path / "model")
+    with edge_cil.load(folder) as model:
+        model.forget("fuse")
+        model.rename("bolt", "screw")
+        model.forget("gear", both / "gear/000.jpg", move_to="washer")
+        model.forget("gear", both / "gear/001.jpg")
+        model.purge()
+        data = shutil.copytree(both, tmp_path / "data")
+        for name in ("bolt", "fuse"):
+            shutil.copy(photos / "test" / name / "000.jpg", data / name / "new.jpg")
+        edge_cil.train(folder, data, epochs=0)
+        assert counts(model) == {"screw": 9, "bracket": 8, "gear": 6, "washer": 9}
+        assert "fuse: skipped 9 photos" in caplog.text
+        edge_cil.train(folder, data, epochs=0, restore=True)
+        assert counts(model) == {"screw": 9, "bracket": 8, "fuse": 9, "gear": 8, "washer": 9}
+
+
+def test_training_gives_a_model_the_photos_that_it_learned_without_keeping(tmp_path, backbone, photos):
+    edge_cil.train(tmp_path, photos / "first", backbone=backbone, epochs=0, keep_photos=False)
+    edge_cil.train(tmp_path, photos / "second", epochs=0)
+    assert not list(tmp_path.rglob("*.jpg"))
+    before = Store(tmp_path).manifest()
+    edge_cil.train(tmp_path, photos / "first", keep_photos=True)
+    assert len(list(tmp_path.rglob("*.jpg"))) == 24 and Store(tmp_path).manifest().classes == before.classes
 
 
 def test_images_of_a_known_class_join_it_through_its_adapter(tmp_path, trained, photos):

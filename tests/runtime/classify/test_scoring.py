@@ -106,7 +106,8 @@ def test_an_adapter_is_visited_only_if_it_beats_the_first_pass(model, spread, he
     for name, raw, adapted in zip(
         names, clusters(random, centres, 40, 2.0), clusters(random, centres, 40, spread), strict=True
     ):
-        draft.replace(
+        draft.remove(name)
+        draft.add(
             name, Photos.of([random.bytes(8).hex() for _ in raw], np.zeros((40, LOOK_SIZE)), raw, adapted), adapter
         )
     classifier = scoring.Classifier(draft.refit(), draft.read)

@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import shlex
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,7 @@ from edge_cil_runtime.model.store import HISTORY, Store
 from edge_cil_runtime.teach.editor import Editor
 from tests.conftest import cli
 from tests.runtime.model.writers import whole_classes
-from tests.stored import STORED, copy_stored, picture, pictures, scores, write_pictures
+from tests.stored import STORED, copy_stored, counts, held, picture, pictures, scores, write_pictures
 
 BEFORE = {"blue", "green", "red"}
 PACK = STORED / "classes.pack"
@@ -65,9 +66,12 @@ def test_threads_that_share_a_model_lose_nothing(folder):
     ids=["merge", "forget", "rename", "undo", "purge"],
 )
 def test_a_disk_that_fills_at_each_write_leaves_the_old_revision_or_the_new(tmp_path, monkeypatch, call, change, after):
+    start = copy_stored(tmp_path / "start")
+    Editor(Store(start)).configure(reject_rate=0.1)  # which migrates it
+    Editor(Store(start)).undo()
     real = getattr(os, call)
     for room in count():
-        folder, writes = copy_stored(tmp_path / str(room)), count()
+        folder, writes = shutil.copytree(start, tmp_path / str(room)), count()
 
         def fill(*arguments, writes=writes, room=room):
             if next(writes) >= room:
@@ -114,6 +118,7 @@ DAMAGE = {
 @pytest.mark.parametrize("part", ["manifest", "head", "photos"])
 def test_a_damaged_file_is_named_and_the_last_good_revision_offered(folder, part, damage):
     with edge_cil.load(folder) as model:
+        model.configure(keep_photos=True)
         expected, good = scores(model), model.store.manifest().revision
         manifest = model.store.manifest() if part == "manifest" else None
         if not manifest:
@@ -134,10 +139,40 @@ def test_a_damaged_file_is_named_and_the_last_good_revision_offered(folder, part
 def test_a_class_whose_photos_are_damaged_in_every_revision_can_be_forgotten(folder):
     editor = Editor(Store(folder))
     (folder / "blobs" / f"{editor.store.manifest().classes[-1].photos}.safetensors").write_bytes(b"")
-    with pytest.raises(EdgeCilError, match=r"photos of 'red', which you can forget.*restore the file from a copy"):
+    with pytest.raises(EdgeCilError, match=r"embeddings of 'red', which you can forget.*restore the file from a copy"):
         editor.merge(PACK)
     editor.forget("red")
     assert whole_classes(folder) == BEFORE - {"red"}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_two_damaged_classes_can_be_forgotten_one_after_the_other(tmp_path, version, caplog):
+    editor = Editor(Store(folder := copy_stored(tmp_path / "model", version)))
+    for entry in editor.store.manifest().classes[1:]:
+        (folder / "blobs" / f"{entry.photos}.safetensors").write_bytes(b"")
+    editor.forget("red")
+    assert "'green' is damaged" in caplog.text and list(counts(editor)) == ["blue", "green"]
+    with edge_cil.load(folder) as model:
+        assert model.predict(picture("blue", 100)).top[0].label == "blue"
+    editor.forget("green")
+    assert whole_classes(folder) == {"blue"}
+
+
+def test_rebuild_repairs_a_damaged_class_from_its_kept_photos(tmp_path):
+    store = Store(folder := copy_stored(tmp_path / "model", 2))
+    (folder / "blobs" / f"{store.manifest().classes[-1].photos}.safetensors").write_bytes(b"")
+    edge_cil.rebuild(folder)
+    assert whole_classes(folder) == BEFORE and Editor(store).classes()[-1] == {"name": "red", "images": 8, "task": 1}
+
+
+def test_a_damaged_change_log_is_repaired_from_the_classes(tmp_path, caplog):
+    editor = Editor(Store(folder := copy_stored(tmp_path / "model", 2)))
+    before = held(editor)
+    for path in folder.glob("changes/*/*.json"):
+        DAMAGE["flipped"](path)
+    editor.rename("red", "rot")
+    assert "is damaged" in caplog.text and whole_classes(folder) == BEFORE ^ {"red", "rot"}
+    assert held(editor)["rot"] == before["red"] and len(editor.photos()) == 21
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".json"])
@@ -182,6 +217,7 @@ def test_the_history_and_its_files_are_bounded(folder):
     kept = [editor.store.revision(number) for number in editor.store.revisions()]
     assert len(kept) == HISTORY + 1
     assert {path.stem for path in (folder / "blobs").iterdir()} == set().union(*(one.blobs() for one in kept))
+    assert {path.stem for path in folder.glob("changes/*/*")} == set().union(*(one.log.values() for one in kept))
     for _ in range(HISTORY):
         editor.undo()
     with pytest.raises(EdgeCilError, match="nothing to undo"):

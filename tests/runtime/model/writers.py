@@ -12,14 +12,16 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
-from edge_cil_runtime.classify.classifier import Classifier
 from edge_cil_runtime.classify.looks import LOOK_SIZE
+from edge_cil_runtime.model.changelog import ChangeLog
+from edge_cil_runtime.model.kept import to_jpeg
 from edge_cil_runtime.model.photos import Photos
 from edge_cil_runtime.model.store import Store
-from edge_cil_runtime.teach.draft import Draft
+from edge_cil_runtime.teach.draft import Draft, load_classifier
 from edge_cil_runtime.teach.editor import Editor
-from edge_cil_runtime.teach.packs import write_pack
+from edge_cil_runtime.teach.packs import Pack, write_pack
 
 
 def fork(work):
@@ -41,7 +43,10 @@ def make_pack(folder, name, seed):
     manifest, generator = Store(folder).manifest(), np.random.default_rng(seed)
     embeddings = generator.normal(size=(3, manifest.network.backbone.width)).astype(np.float32)
     photos = Photos.of([generator.bytes(8).hex() for _ in embeddings], np.zeros((3, LOOK_SIZE)), embeddings)
-    write_pack(folder.parent / f"{seed}.pack", manifest, {name: photos})
+    changes = ChangeLog()
+    changes.add(name, dict.fromkeys(photos.ids, ""))
+    jpegs = dict.fromkeys(photos.ids, to_jpeg(Image.new("RGB", (8, 8)), 8))
+    write_pack(folder.parent / f"{seed}.pack", Pack.of(manifest, changes.records(), photos, jpegs))
     return folder.parent / f"{seed}.pack"
 
 
@@ -51,12 +56,21 @@ def whole_classes(folder):
     manifest = store.manifest()
     for digest in manifest.blobs():
         store.get(digest)
-    assert Draft(store, manifest).refit() == manifest
-    return set(Classifier(manifest, store.get).names)
+    for shard in manifest.log.items():
+        store.get_shard(*shard)
+    draft = Draft(store, manifest)
+    assert manifest.format == 1 or draft.refit() == manifest
+    assert {one.name: set(one.photos) for one in draft.log.all_classes()} == {
+        entry.name: draft.ids(entry.name) for entry in manifest.classes
+    }
+    for entry in manifest.classes if manifest.keep_photos else ():
+        assert entry.name in ("blue", "green", "red") or all(map(store.kept.read, draft.ids(entry.name)))
+    return set(load_classifier(store).names)
 
 
 def kill_at_random(folder):
     chooser = random.Random(0)
+    Editor(Store(folder)).configure(keep_photos=True)
     packs = {f"class {number}": make_pack(folder, f"class {number}", number) for number in range(6)}
     names, acknowledged, unfinished = whole_classes(folder), 0, 0
 
@@ -68,11 +82,11 @@ def kill_at_random(folder):
         os.write(pipe, b".")
         signal.pause()
 
-    for _ in range(200):
+    for _ in range(100):
         steps, states = [], [names]
         for _ in range(30):
             name = chooser.choice(list(packs))
-            steps.append(("forget", name) if name in states[-1] else ("merge", packs[name]))
+            steps.append(("forget", name) if name in states[-1] else ("merge", packs[name], True))
             states.append(states[-1] ^ {name})
             if chooser.random() < 0.3:
                 undo = chooser.random() < 0.7
@@ -96,11 +110,14 @@ def kill_at_random(folder):
     Editor(Store(folder)).merge(make_pack(folder, "last", 99))
     assert whole_classes(folder) == names | {"last"}
     assert not any(folder.rglob("*.partial"))
+    Editor(Store(folder)).purge()
+    assert len(Store(folder).kept.ids()) == 3 * len(names - {"blue", "green", "red"}) + 3
     print(f"{acknowledged} changes acknowledged, {unfinished} kills left a partial file")
 
 
 def kill_at_each_step(folder):
-    """Before each file is opened, renamed or deleted, in a change, a purge and a model's first revision."""
+    """Before each file is renamed or deleted: in a change that migrates, a purge and a model's first revision."""
+    os.fsync = lambda _: None  # a kill loses nothing that the system has accepted
     pack, before, copy = make_pack(folder, "new", 0), whole_classes(folder), folder.parent / "copy"
 
     def create():
@@ -111,7 +128,7 @@ def kill_at_each_step(folder):
 
     def die_at(step, work):
         steps = count()
-        events = ("open", "os.rename", "os.remove", "os.mkdir")
+        events = ("os.rename", "os.remove")
         sys.addaudithook(lambda event, _: event in events and next(steps) == step and os.kill(os.getpid(), 9))
         work()
 

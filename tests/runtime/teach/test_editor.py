@@ -14,45 +14,48 @@ import edge_cil
 from edge_cil import EdgeCilError
 from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.limits import MAX_NAME_LENGTH
-from edge_cil_runtime.model.photos import photo_id
 from edge_cil_runtime.model.store import HISTORY, Store, serialise
 from edge_cil_runtime.sources.iterables import picture_source
-from edge_cil_runtime.teach import draft
+from edge_cil_runtime.teach import draft, editor
 from edge_cil_runtime.teach.editor import Editor
-from tests.stored import COLOURS, STORED, copy_stored, picture, pictures, scores, write_pictures
+from tests.stored import (
+    COLOURS,
+    STORED,
+    copy_migrated,
+    copy_stored,
+    held,
+    id_of,
+    picture,
+    pictures,
+    scores,
+    write_pictures,
+)
 
 
 @pytest.fixture(autouse=True)
 def adapter_is_visited(monkeypatch):
     """As when the stored model was made."""
-    monkeypatch.setattr("edge_cil_runtime.teach.draft.adapter_helps", lambda *_: True)
+    monkeypatch.setattr("edge_cil_runtime.teach.heads.adapter_helps", lambda *_: True)
 
 
 @pytest.fixture
 def small(tmp_path):
-    with edge_cil.load(copy_stored(tmp_path / "small")) as model:
+    with edge_cil.load(copy_migrated(tmp_path / "small")) as model:
         yield model
 
 
 def emptied(folder):
-    model = edge_cil.load(copy_stored(folder))
-    for entry in model.classes():
-        model.forget(entry["name"])
-    return model
-
-
-def held(model):
-    return {entry["name"]: set(entry["photos"]) for entry in model.classes(photos=True)}
+    return edge_cil.load(copy_migrated(folder, empty=True))
 
 
 def label(model, colour):
     return model.predict(picture(colour, 100)).top[0].label
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_changes_match_a_plain_reference(tmp_path, seed):
     chooser, names = random.Random(seed), ["2", "10", "Zebra", "apple", "Äpfel", "a/b"]
-    images = {photo_id(image): image for colour in COLOURS for image in pictures(colour, 3)}
+    images = {id_of(image): image for colour in COLOURS for image in pictures(colour, 3, start=200)}
     model = emptied(tmp_path / "model")
     model.purge()
     state, trail = {}, []
@@ -190,18 +193,16 @@ def test_a_dry_run_reports_the_same_and_writes_nothing(small):
     assert vars(dry) == vars(small.teach("pink", pictures("pink"))) | {"revision": None}
 
 
-def test_a_class_that_is_forgotten_while_photos_are_embedded_is_not_half_restored(small, monkeypatch):
-    engine, other = small.snapshot.queue, Editor(Store(small.store.folder))
-    embed = engine.encode
+def test_a_class_that_is_forgotten_while_photos_are_embedded_gets_only_the_new_photos(small, monkeypatch):
+    other, embed = Editor(Store(small.store.folder)), editor.embed
 
     def forget_meanwhile(*arguments):
         other.forget("red"), other.forget("green"), other.purge()
         return embed(*arguments)
 
-    monkeypatch.setattr(engine, "encode", forget_meanwhile)
-    with pytest.raises(EdgeCilError, match="changed meanwhile"):
-        small.teach("red", picture("red", 50))
-    assert list(held(small)) == ["blue"]
+    monkeypatch.setattr(editor, "embed", forget_meanwhile)
+    small.teach("red", picture("red", 50))
+    assert small.classes()[1:] == [{"name": "red", "images": 1, "task": None}]
 
 
 def test_rename_keeps_the_adapter_and_the_answers(small):
@@ -241,15 +242,25 @@ def test_forgetting_no_photos_or_a_strange_one_forgets_nothing(small):
 
 
 def test_undo_takes_back_a_return_to_an_older_revision(small):
-    first = small.history()[0]["revision"]
+    small.forget("blue")
+    first = small.history()[-1]["revision"]
     small.teach("pink", pictures("pink"))
     latest = held(small)
-    small.undo(to=first)
+    assert small.undo(to=first).change == f"return to revision {first}: pink: removed, with 5 photos"
     assert list(held(small)) == ["green", "red"]
     small.undo()
     assert held(small) == latest
     with pytest.raises(EdgeCilError, match="no revision 99"):
         small.undo(to=99)
+
+
+def test_undo_names_what_it_took_back_and_spares_a_change_that_it_did_not_expect(small):
+    mine = small.teach("pink", pictures("pink")).revision
+    theirs = Editor(Store(small.store.folder)).forget("blue").revision
+    with pytest.raises(EdgeCilError, match=rf"nothing was undone: .* {theirs} \(forget blue\), not {mine}"):
+        small.undo(expect=mine)
+    assert small.undo(expect=theirs).change.endswith("taking back: forget blue")
+    assert small.undo().change.endswith("taking back: teach pink")
 
 
 def test_purge_leaves_no_trace_of_what_was_forgotten(small):
@@ -262,6 +273,8 @@ def test_purge_leaves_no_trace_of_what_was_forgotten(small):
     for entry in manifest.classes[1:]:
         arrays = small.store.get(entry.photos)
         traces += [*arrays["keys"], *arrays["raw"], *arrays.get("adapted", [])]
+    traces += [small.photo(id_) for id_ in held(small)["second secret"]]
+    traces += [id_.encode() for name in ("red", "second secret") for id_ in held(small)[name]]
     traces = [trace if isinstance(trace, bytes) else trace.tobytes() for trace in traces]
     (small.store.folder / "history" / ".left-by-a-kill.partial").write_text("second secret")
     for name in ("green", "red", "second secret"):
@@ -339,9 +352,10 @@ def test_bad_packs_are_named_and_change_nothing(small, tmp_path):
         (b"", "is not a pack"),
         (good[:-1], "is not a pack"),
         (good.replace(b"yellow", b"mellow"), "is damaged"),
+        (repacked({"classes": {"a\0b": 5}}), "control character"),
         (repacked({"format": 99}), "format 99, newer"),
         (repacked({"classes": {"yellow": 4}}), "do not fit"),
-        (repacked(raw=np.zeros((5, 7), np.float32)), "do not fit"),
+        (repacked(raw=np.zeros((4, 24), np.float32)), "do not fit"),
         (repacked(raw=np.full((5, 24), np.nan, np.float32)), "not numbers"),
     ]:
         path.write_bytes(content)

@@ -101,7 +101,8 @@ def test_with_one_or_two_classes_a_third_object_is_unknown(empty, shared_data):
 def test_a_burst_gives_its_sharp_and_distinct_frames():
     sharp = list(probe_pictures(64)[1:])
     blurred = [np.array(Image.fromarray(np.rot90(frame)).filter(ImageFilter.GaussianBlur(3))) for frame in sharp]
-    chosen = best_frames([frame for pair in zip(sharp, blurred, strict=True) for frame in pair * 3])
+    burst = [frame for pair in zip(sharp, blurred, strict=True) for frame in pair * 3]
+    chosen = [burst[index] for index in best_frames(burst)]
     assert 2 <= len(chosen) == len({frame.tobytes() for frame in chosen})
     assert all(any(frame is one for one in sharp) for frame in chosen)
 

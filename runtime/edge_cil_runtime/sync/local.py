@@ -1,0 +1,84 @@
+"""A model folder as one side of a sync. The server answers other devices with this too."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.limits import MAX_KEPT_PHOTOS
+from edge_cil_runtime.model.manifest import FORMAT, digest_of
+from edge_cil_runtime.model.records import Records, as_text, photo_hash, shard_of
+from edge_cil_runtime.sync.peer import MAX_MESSAGE_BYTES, FetchRequest, Inventory, InventoryRequest, State
+from edge_cil_runtime.teach.differences import differences, summarise
+from edge_cil_runtime.teach.editor import Editor
+from edge_cil_runtime.teach.packs import Pack
+
+
+class LocalPeer:
+    def __init__(self, editor: Editor) -> None:
+        self.editor, self.store, self.name = editor, editor.store, str(editor.store.folder)
+        self._state: tuple[object, State] | None = None  # an idle hub is asked for it again and again
+
+    def state(self) -> State:
+        stamp, cached = self.store.stamp(), self._state
+        if cached is None or cached[0] != stamp:
+            cached = self._state = stamp, self._read_state()
+        return cached[1]
+
+    def inventory(self, request: InventoryRequest) -> Inventory:
+        draft = self.editor.read()
+        records = Records.union(draft.log.shards(request.shards).values())
+        ids = records.photo_ids()
+        paths = {id_: self.store.kept.path(id_) for id_ in ids if draft.manifest.keep_photos}
+        sizes = {id_: path.stat().st_size for id_, path in paths.items() if path.exists()}
+        return Inventory.model_construct(
+            records=records, not_embedded=sorted(ids - draft.embedded_ids()), jpeg_bytes=sizes
+        )
+
+    def fetch(self, request: FetchRequest) -> Pack:
+        draft = self.editor.read()
+        # The history may still hold a forgotten photo, which must not leave.
+        allowed = draft.log.photo_ids().intersection(request.jpegs if draft.manifest.keep_photos else ())
+        paths = map(self.store.kept.path, allowed)
+        if sum(path.stat().st_size for path in paths if path.exists()) > MAX_MESSAGE_BYTES:
+            raise EdgeCilError(f"ask for at most {MAX_MESSAGE_BYTES // 2**20} MiB of photos at a time")
+        jpegs = {id_: jpeg for id_ in sorted(allowed) if (jpeg := self.store.kept.read(id_))}
+        return Pack.of(draft.manifest, Records(), draft.embeddings(request.embeddings), jpegs)
+
+    def receive(self, pack: Pack, sender: str, continued: bool) -> None:
+        draft = self.editor.read()
+        # Embedding may be slow, so it happens before other writers are locked out.
+        features = self.editor.features_of(pack, draft, {*pack.photos.ids, *pack.jpegs})
+        with self.editor.write(draft.manifest.embedding_key) as draft:
+            current, before = draft.manifest, draft.log.all_classes()
+            draft.receive(pack.records, features)
+            draft.keep(filter(draft.lacks, draft.log.photo_ids() & pack.jpegs.keys()), pack.jpegs.get)
+            if draft.has_changes:
+                changes, change = differences(before, draft.log.all_classes()), f"sync with {sender}"
+                # A revision that changes no class is not an undo step of its own.
+                joins_last_step = not draft.has_new_classes or (continued and current.undoable.startswith(change))
+                draft.commit(f"{change}: {summarise(changes)}", like=current if joins_last_step else None)
+
+    def _read_state(self) -> State:
+        draft = self.editor.read()
+        manifest, live, kept = draft.manifest, draft.log.photo_ids(), draft.kept_ids()
+        gaps = _digests_by_shard(live - draft.embedded_ids())
+        return State(
+            format=FORMAT,
+            device=self.store.device,
+            backbone=as_text(manifest.network.backbone.name),
+            embedding_key=manifest.embedding_key,
+            width=manifest.network.backbone.width,
+            keep_photos=manifest.keep_photos,
+            room=max(0, MAX_KEPT_PHOTOS - len(kept)),
+            shards={
+                name: digest_of((one + gaps.get(name, "")).encode()) for name, one in draft.shard_digests().items()
+            },
+            unkept=_digests_by_shard(live - kept) if manifest.keep_photos else {},
+        )
+
+
+def _digests_by_shard(ids: Iterable[str]) -> dict[str, str]:
+    shards = defaultdict(list)
+    for id_ in sorted(ids):
+        shards[shard_of(photo_hash(id_))].append(id_)
+    return {name: digest_of("".join(members).encode()) for name, members in shards.items()}

@@ -1,0 +1,64 @@
+"""Listing a model's photos, and writing them out as files."""
+
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.model.manifest import id_of
+from edge_cil_runtime.teach.draft import Draft
+from edge_cil_runtime.teach.suspects import find_suspects
+
+Suspects = dict[tuple[str, str], str | None]  # what each (class, photo id) looks like, the most doubtful first
+
+UNSAFE_IN_A_PATH = re.compile(r'[/\\:*?"<>|%]|^\.|\.$')
+MAX_FOLDER_BYTES = 200
+
+
+def suspects_of(draft: Draft) -> Suspects:
+    names = [entry.name for entry in draft.refit().classes]
+    found = find_suspects(draft.fit, names, draft.background) if draft.fit else []
+    return {(one.label, draft.photos(draft.entry(one.label)).ids[one.index]): one.looks_like for one in found}
+
+
+def list_photos(draft: Draft, name: str | None, suspects: Suspects) -> list[dict[str, Any]]:
+    """Describe the photos of one class or of all: suspects first, then by class and from the oldest."""
+    classes = draft.log.all_classes() if name is None else filter(None, [draft.log.find(draft.entry(name).name)])
+    listed = [
+        {
+            "id": id_,
+            "label": logged.name,
+            "source": record.source or None,
+            "added": record.added or None,
+            "suspect": (logged.name, id_) in suspects,
+            "looks_like": suspects.get((logged.name, id_)),
+        }
+        for logged in classes
+        for id_, record in sorted(logged.photos.items(), key=lambda item: (item[1].added, item[1].source))
+    ]
+    rank: dict[tuple[Any, Any], int] = {suspect: number for number, suspect in enumerate(suspects)}
+    return sorted(listed, key=lambda photo: rank.get((photo["label"], photo["id"]), len(rank)))
+
+
+def write_photos(draft: Draft, name: str | None, out: Path) -> list[Path]:
+    """Write the kept photos as OUT/CLASS/ID.jpg."""
+    written = []
+    for photo in list_photos(draft, name, {}):
+        if jpeg := draft.store.kept.read(photo["id"]):
+            path = out / folder_name(photo["label"]) / f"{photo['id']}.jpg"
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(jpeg)
+            except OSError as error:
+                raise EdgeCilError(f"cannot write {path}: {error.strerror}") from error
+            written.append(path)
+    return written
+
+
+def folder_name(name: str) -> str:
+    """Percent-encode what a file system would refuse or misread, so that each class gets one folder of its own."""
+    encoded = UNSAFE_IN_A_PATH.sub(lambda match: quote(match[0], safe="").replace(".", "%2E"), name).encode()
+    if len(encoded) <= MAX_FOLDER_BYTES:
+        return encoded.decode()
+    return f"{encoded[:MAX_FOLDER_BYTES].decode(errors='ignore')}-{id_of(name)}"
