@@ -19,17 +19,19 @@ LEAD_WEIGHT = 0.5
 BLANK_MARGIN = 0.1  # a picture may look this much more like a blank than any photo of its class does
 
 CALIBRATION_PHOTOS = 4000
-DUPLICATE_DISTANCE = 0.03  # a photo nearer to its class than this fraction of a blank's distance is a near-duplicate
+DUPLICATE_VARIATION = 0.03  # a photo that varies less than this from its class is a near-duplicate
 PRIOR_PHOTOS = 3  # each prior counts as this many photos
 PRIOR_MATCH = 0.9
 PRIOR_SPREAD = 0.25
 OWN_WEIGHT = 0.7  # how far a class's typical match follows its own photos and not the whole model's
 MIN_TYPICAL = 0.05
-TAIL_PHOTOS = 5  # with this many photos in the rejected tail, their quantile counts as much as the normal estimate
+TAIL_PHOTOS = 10  # with this many photos in the rejected tail, their quantile counts as much as the normal estimate
 
 # Photos of a rigid part on a plain belt agree so well that a new pose, or video compression, falls outside all of them.
 # So no limit is tighter than that of a class whose matches have this mean and standard deviation.
+# The more the photos vary beyond RIGID_VARIATION, the more they can be trusted, and the bound rises out of the way.
 TIGHTEST_MATCH, TIGHTEST_SPREAD = 1.3, 0.34
+RIGID_VARIATION, TRUST = 0.07, 5.0
 
 
 @dataclass(frozen=True)
@@ -89,8 +91,7 @@ def fit_unknowns(fit: Fit, background: np.ndarray, reject_rate: float = DEFAULT_
     attenuation = (1 + 1 / distinct_photos(fit, background)) ** -0.5
 
     typical, ratios = _typical_matches(matches, labels, weights, attenuation)
-    deviations = NormalDist().inv_cdf(1 - reject_rate)
-    tightest = (TIGHTEST_MATCH - deviations * TIGHTEST_SPREAD) * attenuation
+    tightest = _tightest_limits(fit, background, reject_rate) * attenuation
     limit = np.minimum(typical * _lower_quantile(ratios, weights, reject_rate), tightest)
     least_lead = np.zeros(classes)
     np.minimum.at(least_lead, labels, leads - BLANK_MARGIN)
@@ -104,10 +105,7 @@ def fit_unknowns(fit: Fit, background: np.ndarray, reject_rate: float = DEFAULT_
 
 def distinctness(fit: Fit, background: np.ndarray) -> np.ndarray:
     """Return a [photos] weight that falls from 1 to 0 as a photo becomes a near-duplicate of its class's mean."""
-    means = unit(fit.means)
-    distance = 1 - np.einsum("pd,pd->p", fit.directions, means[fit.labels])
-    near = np.maximum(DUPLICATE_DISTANCE * (1 - means @ unit(background).mean(0)), 1e-9)
-    return np.clip(distance / near[fit.labels], 0, 1).astype(float) ** 2
+    return np.clip(_variation(fit, background) / DUPLICATE_VARIATION, 0, 1) ** 2
 
 
 def distinct_photos(fit: Fit, background: np.ndarray) -> np.ndarray:
@@ -120,6 +118,21 @@ def make_matcher(means: np.ndarray, background: np.ndarray, whitening: np.ndarra
     centre = np.float32(CENTRING) * means.mean(0)
     prototypes, blanks = (unit((points - centre) @ whitening.T) for points in (means, unit(background)))
     return Matcher(centre, whitening, prototypes, blanks, prototypes @ blanks.mean(0))
+
+
+def _variation(fit: Fit, background: np.ndarray) -> np.ndarray:
+    """Return each photo's cosine distance to its class's mean, as a fraction of the blank pictures' distance."""
+    means = unit(fit.means)
+    distance = 1 - np.einsum("pd,pd->p", fit.directions, means[fit.labels])
+    return distance / np.maximum(1 - means @ unit(background).mean(0), 1e-9).astype(float)[fit.labels]
+
+
+def _tightest_limits(fit: Fit, background: np.ndarray, reject_rate: float) -> np.ndarray:
+    """Return the [classes] bounds that keep very consistent photos from making a limit too tight."""
+    sums, freedom = np.bincount(fit.labels, _variation(fit, background)), fit.counts - 1
+    variation = np.minimum(sums / freedom.clip(min=1), sums.sum() / max(1, freedom.sum()))
+    rigid = NormalDist(TIGHTEST_MATCH, TIGHTEST_SPREAD).inv_cdf(reject_rate)
+    return rigid + TRUST * np.maximum(0, variation - RIGID_VARIATION)
 
 
 def _typical_matches(
