@@ -13,7 +13,7 @@ FOLDS = 3
 CALIBRATION_PHOTOS = 1000
 MAX_SCALE = 60.0
 MAX_ADAPTED_SCALE = 25.0  # an adapter was trained on all its photos, so cross-validation overestimates it
-MAX_NOISE_RATIO = 3.0  # classes that overlap more than this are mostly guessed, and no correction helps
+MAX_NOISE_RATIO = 10.0  # classes that overlap more than this are mostly guessed, and no correction helps
 
 
 @dataclass(frozen=True)
