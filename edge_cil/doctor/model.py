@@ -25,6 +25,8 @@ def check_model(folder: str | os.PathLike[str]) -> Iterator[Finding]:
         manifest = store.manifest()
         for digest in manifest.blobs():
             store.get(digest)
+        for shard, digest in manifest.log.items():
+            store.get_shard(shard, digest)
     except EdgeCilError as error:
         yield Finding("fail", "model", str(error))
         return

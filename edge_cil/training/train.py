@@ -241,13 +241,8 @@ class Trainer:
     def _commit(self, draft: Draft, source: str | None, change: str) -> None:
         if source and source not in draft.manifest.sources:
             draft.update(sources=(*draft.manifest.sources, source))
-        is_new = self._base is None
         self._base, self._weights = draft.commit(change), {}
         forget_unused(self._cache, self._base)
-        if is_new and self._keep_photos is None:
-            log.info(
-                "%s keeps a small copy of each photo that it learns; --no-keep-photos keeps none", self.store.folder
-            )
 
 
 def scan(dataset: Dataset, worker: Worker) -> dict[str, dict[Path, Identity]]:

@@ -23,7 +23,7 @@ class Admission:
 
     def explain(self) -> None:
         if self.name.casefold() != self.offered_name.casefold():
-            log.info("%r is named %r in this model", self.offered_name, self.name)
+            log.warning("%r is named %r in this model, so its photos go there", self.offered_name, self.name)
         if self.refused:
             photos = counted(self.refused, "photo", "photos")
             log.warning(
@@ -36,12 +36,15 @@ def admit(
 ) -> Admission:
     """Decide which class an imported class joins, and with which photos. With `restore`, all are accepted."""
     name = clean_name(name)
-    target = changes.find(name) or changes.find(_renamed_to(changes, name, class_id) or name)
+    target = changes.find(name)
+    renamed = None if target else changes.find(_renamed_to(changes, name, class_id) or name)
+    if renamed and not (restore and renamed.photos.keys().isdisjoint(photos)):
+        target = renamed
     today, ids = (target.name, target.ids) if target else (name, [])
     if restore:
         return Admission(name, today, set(photos), 0)
-    former = (changes.classes[id_].former_names for id_ in ids if id_ in changes.classes)
-    names = {name_hash(name), name_hash(today)}.union(*former)
+    history = [changes.classes[id_] for id_ in ids or _former_owners(changes, name, class_id) if id_ in changes.classes]
+    names = {name_hash(name), name_hash(today)}.union(*(record.former_names for record in history))
 
     def corrected(photo: str) -> bool:
         records = changes.records_of(photo)
@@ -53,20 +56,20 @@ def admit(
 
     refused = set(filter(corrected, photos))
     # A forgotten class stays forgotten even if it has grown elsewhere. With none of its old photos, it is a new class.
-    if refused and not target and _was_forgotten(changes, name):
+    if refused and not target and any(record.forgotten for record in history):
         refused = set(photos)
     return Admission(name, today, set(photos) - refused, len(refused))
 
 
+def _former_owners(changes: ChangeLog, name: str, class_id: str | None) -> list[str]:
+    """Return the ids of the classes that an imported one may be: its own id, then those that once had its name."""
+    hashed = name_hash(name)
+    owners = sorted((record.clock, id_) for id_, record in changes.classes.items() if hashed in record.former_names)
+    return [*filter(None, [class_id]), *(id_ for _, id_ in reversed(owners))]
+
+
 def _renamed_to(changes: ChangeLog, name: str, class_id: str | None) -> str | None:
-    if class_id and (same := changes.name_of(class_id)):
-        return same
-    hashed = name_hash(name)
-    renamed = [(record.clock, id_) for id_, record in changes.classes.items() if hashed in record.former_names]
-    names = (changes.classes[id_].name or changes.name_of(id_) for _, id_ in sorted(renamed, reverse=True))
+    """A class that was merged into another has no photos of its own, but its record has the other's name."""
+    owners = (id_ for id_ in _former_owners(changes, name, class_id) if id_ in changes.classes)
+    names = (changes.name_of(id_) or changes.classes[id_].name for id_ in owners)
     return next((today for today in names if today and changes.find(today)), None)
-
-
-def _was_forgotten(changes: ChangeLog, name: str) -> bool:
-    hashed = name_hash(name)
-    return any(record.forgotten and hashed in record.former_names for record in changes.classes.values())

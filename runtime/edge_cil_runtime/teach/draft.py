@@ -240,10 +240,17 @@ class Draft:
         self._cache.update({written[name]: records for name, records in unsaved.items()})
         self.update(log=dict(sorted((self._base.log | written).items())))
         self._write_photos()
-        if self._base.keep_photos and not self.manifest.keep_photos and self.store.kept.ids():
-            command = self.store.command("history", "--purge")
-            log.warning("no more photos are kept from now on; to delete those kept so far, run: %s", command)
+        self._announce_photo_keeping()
         return self.store.commit(self.manifest, change, like)
+
+    def _announce_photo_keeping(self) -> None:
+        store, keeps = self.store, self.manifest.keep_photos
+        if keeps and not store.exists():
+            command = store.command("configure", "--no-keep-photos")
+            log.info("%s keeps a small copy of each photo that it learns; to stop that, run: %s", store.folder, command)
+        elif self._base.keep_photos and not keeps and store.kept.ids():
+            command = store.command("history", "--purge")
+            log.warning("no more photos are kept from now on; to delete those kept so far, run: %s", command)
 
     def _start_from(self, manifest: Manifest) -> None:
         self.manifest = manifest

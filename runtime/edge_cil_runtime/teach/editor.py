@@ -488,6 +488,8 @@ def _identify(draft: Draft, image: ImageLike, name: str, held: set[str]) -> str:
     """Return the id of a photo of a class, given as its id, as the image, or as the file that `photos` wrote."""
     if isinstance(image, str | os.PathLike) and Path(image).name.removesuffix(".jpg") in held:
         return Path(image).stem
+    if isinstance(image, str) and PHOTO_ID.fullmatch(image) and not os.path.exists(image):
+        return image  # the caller reports that the class does not have it
     photo = decode_photo(image, draft.manifest.network.preprocessing, draft.manifest.format_1_preprocessing)
     if not (found := held & {photo.id, photo.format_1_id}):
         raise EdgeCilError(f"{describe(image)} is not one of the photos of {name!r}")

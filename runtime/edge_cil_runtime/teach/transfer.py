@@ -8,6 +8,7 @@ from edge_cil_runtime.model.manifest import Manifest
 from edge_cil_runtime.model.names import name_some
 from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.settings import DEFAULT_REJECT_RATE
+from edge_cil_runtime.teach.differences import differences, summarise
 from edge_cil_runtime.teach.draft import Draft
 from edge_cil_runtime.teach.editor import Editor
 from edge_cil_runtime.teach.intake import embed_jpegs
@@ -72,7 +73,10 @@ def _merge(old: Draft, draft: Draft, source: Editor) -> None:
                 counted(left_out, "photo", "photos"),
                 old.store.folder,
             )
+    before = draft.log.all_classes()
     draft.receive(records, features)
+    if changes := differences(before, draft.log.all_classes()):
+        log.info("keeping the changes that were made in %s (%s)", old.store.folder, summarise(changes))
     draft.update(
         sources=old.manifest.sources,
         format_1_preprocessing=old.manifest.format_1_preprocessing or draft.manifest.format_1_preprocessing,

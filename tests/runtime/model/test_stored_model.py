@@ -36,7 +36,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-@pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
+@pytest.mark.parametrize("backend", ["onnxruntime", pytest.param("torch", marks=pytest.mark.workstation)])
 def test_it_gives_its_stored_answers_and_reading_writes_nothing(tmp_path, backend, version):
     before = contents(folder := copy_stored(tmp_path / "model", version))
     with edge_cil.load(folder, backend=backend) as model:

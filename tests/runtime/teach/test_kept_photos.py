@@ -133,6 +133,21 @@ def test_merging_two_shops_both_ways_brings_back_no_mistake(small, tmp_path):
         assert other.merge(file) == {"pink": 0}
 
 
+@pytest.mark.parametrize("first", ["renamed here", "renamed there", "merged into another"])
+def test_a_forgotten_class_stays_forgotten_under_any_of_its_names(small, tmp_path, first):
+    with edge_cil.load(copy_migrated(tmp_path / "other")) as other:
+        if first == "merged into another":
+            small.forget("blue", move_to="red")
+        else:
+            (small if first == "renamed here" else other).rename("blue", "navy")
+        small.purge()
+        small.forget({"renamed here": "navy", "renamed there": "blue", "merged into another": "red"}[first])
+        before = held(small)
+        other.pack(file := tmp_path / "all.pack")
+        small.merge(file)
+        assert held(small) == before
+
+
 def test_what_was_only_undone_can_be_merged_again(small, tmp_path):
     small.teach("pink", pictures("pink"))
     small.pack(file := tmp_path / "pink.pack", "pink")
