@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterable, Sequence
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -42,7 +43,7 @@ def build_model(out: Path, backbone: str) -> Path:
     for number, names in enumerate((OLD, NEW), 1):
         click.echo(f"Task {number}: learning {', '.join(names)} from {PHOTOS} photos each.")
         write_photos(out / "photos" / f"task{number}", names, PHOTOS)
-        options = {"backbone": backbone} if number == 1 else {}
+        options: dict[str, Any] = {"backbone": backbone} if number == 1 else {}
         edge_cil.train(model, out / "photos" / f"task{number}", tasks=1, epochs=EPOCHS, batch_size=8, **options)
     edge_cil.export(model)
     return model

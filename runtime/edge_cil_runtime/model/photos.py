@@ -39,7 +39,13 @@ class Photos:
 
     @classmethod
     def of(
-        cls, ids: Sequence[str], looks: ArrayLike, raw: np.ndarray, adapted: np.ndarray | None = None, engine: int = 0
+        cls,
+        ids: Sequence[str],
+        looks: ArrayLike,
+        raw: np.ndarray,
+        adapted: np.ndarray | None = None,
+        *,
+        engine: int = 0,
     ) -> "Photos":
         adapted = np.full_like(raw, np.nan) if adapted is None else adapted
         return cls.join(
@@ -95,4 +101,5 @@ def as_keys(ids: Collection[str]) -> np.ndarray:
     return np.array([int(id_, 16) for id_ in ids], np.uint64)
 
 
-NO_PHOTOS = Photos(np.empty(0, np.uint64), *np.empty((3, 0, 1), np.float32), np.empty(0, np.uint32))
+_NO_ROWS = np.empty((0, 1), np.float32)
+NO_PHOTOS = Photos(np.empty(0, np.uint64), _NO_ROWS, _NO_ROWS, _NO_ROWS, np.empty(0, np.uint32))

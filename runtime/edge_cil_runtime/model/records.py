@@ -66,9 +66,9 @@ class Strict(BaseModel):
 class Change(Strict):
     """The latest value of one key. Of two values for a key, every device chooses the same one."""
 
-    clock: int = Field(0, ge=0, le=MAX_CLOCK)  # in ms; 0 for an import, so that any correction overrides it
+    clock: int = Field(default=0, ge=0, le=MAX_CLOCK)  # in ms; 0 for an import, so that any correction overrides it
     device: Text = ""
-    amended: int = Field(0, ge=0, le=MAX_CLOCK)  # counts rewrites that must not override anyone else's change
+    amended: int = Field(default=0, ge=0, le=MAX_CLOCK)  # counts rewrites that must not override anyone else's change
 
     def supersedes(self, other: "Change | None") -> bool:
         return other is None or (self != other and self._rank() > other._rank())

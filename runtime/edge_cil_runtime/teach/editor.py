@@ -137,6 +137,9 @@ class Editor:
         draft = self.read()
         draft.configure(keep_photos, reject_rate)
         adapter = _adapter_of(draft, name, snapshot)
+        if snapshot.encoder.int8_id and not snapshot.encoder.bias:
+            command = self.store.command("export")
+            log.warning("this old int8 export favours taught classes over trained ones; to fix it, run: %s", command)
         # Embedding is the slow part, so it happens before other writers are locked out.
         features, sources, jpegs = _prepare(draft, name, images, snapshot, adapter)
         with self.write(snapshot.manifest.embedding_key, dry_run) as draft:

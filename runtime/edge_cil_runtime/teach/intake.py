@@ -96,7 +96,7 @@ def embed(photos: Iterable[tuple[str, np.ndarray]], snapshot: Snapshot, adapter:
         ids, pictures = zip(*batch, strict=True)
         adapted = snapshot.embed(pictures, snapshot.classifier.adapters[adapter]) if adapter else None
         looks, raw = list(map(look_of, pictures)), snapshot.embed(pictures)
-        parts.append(Photos.of(ids, looks, raw, adapted, snapshot.encoder.int8_id))
+        parts.append(Photos.of(ids, looks, raw, adapted, engine=snapshot.encoder.int8_id))
     return Photos.join(parts)
 
 
