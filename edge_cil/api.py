@@ -94,7 +94,7 @@ def rebuild(model: PathLike, backbone: str | None = None, skip_missing: bool = F
     """
     from edge_cil import rebuilding
 
-    _check_paths(model=model)
+    _check_paths(model=model, backbone=backbone or "")
     return rebuilding.rebuild(model, backbone and os.fspath(backbone), skip_missing)
 
 

@@ -36,7 +36,8 @@ def run_stream(pipeline: Pipeline, outputs: OutputSettings, on_serving: Callable
         parts += [f"{counts[name]} {name}" for name in ("reused", "dropped") if counts[name]]
         return ", ".join(parts + ([f"{counts['missed']} missed the budget"] if pipeline.model.budget else []))
 
-    with on_signals(pipeline.stop), outputs_attached(pipeline.model, pipeline, outputs) as link:
+    # Opening an output may block, as a pipe with no reader does, and `stop` would not interrupt that.
+    with outputs_attached(pipeline.model, pipeline, outputs) as link, on_signals(pipeline.stop):
         if link and on_serving:
             on_serving(link)
         log.info("running %s on %s %s", pipeline.source.name, encoder.name, encoder.precision)

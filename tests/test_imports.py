@@ -140,6 +140,13 @@ def test_a_jetson_is_never_told_to_replace_its_torch_or_opencv(monkeypatch):
     assert ["pip" in how_to_install(extra) for extra in ("train", "camera", "serve")] == [False, False, True]
 
 
+@pytest.mark.parametrize("missing, extra", [("av cv2", "camera"), ("cv2", "camera"), ("av", "video")])
+def test_a_video_names_the_one_extra_that_makes_it_run(tmp_path, video, missing, extra):
+    script = f"import sys; sys.modules.update(dict.fromkeys({missing.split()})); from edge_cil.cli import main; main()"
+    command = [sys.executable, "-c", script, "run", copy_stored(tmp_path / "shop"), "--source", video]
+    assert f"-m pip install 'edge-cil[{extra}]'" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
 def test_the_opencv_that_the_extras_leave_needs_no_desktop():
     assert re.search(r"GUI: +(\S+)", opencv().getBuildInformation())[1] == "NONE"
 

@@ -13,8 +13,14 @@ BACKBONE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 
 
 @click.command()
-@click.option("--out", type=click.Path(file_okay=False, path_type=Path), default="demo-output", show_default=True)
-@click.option("--backbone", default=BACKBONE, show_default=True, help="A timm name, or a folder.")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="demo-output",
+    show_default=True,
+    help="The folder for the photos, the model and the videos.",
+)
+@click.option("--backbone", default=BACKBONE, show_default=True, help="The ViT to learn on: a timm name, or a folder.")
 @settings_options(OutputSettings, "outputs", only=("web", "token"))
 def demo(out: Path, backbone: str, outputs: dict[str, Any]) -> None:
     """Train, export and run on a synthetic belt of parts. With --web, watch it and teach it in a browser."""

@@ -19,6 +19,7 @@ from edge_cil_runtime.backends.tensorrt.device import open_device
 from edge_cil_runtime.backends.tensorrt.library import load_tensorrt
 from edge_cil_runtime.errors import EdgeCilError, how_to_install, pip_command
 from edge_cil_runtime.sources.cameras import GSTREAMER_FIX, has_gstreamer
+from edge_cil_runtime.sources.decoding import video_extra
 
 FINDING_PREFIX = "edge-cil finding: "  # sets findings apart from what libraries print
 JETSON_TORCH = "install NVIDIA's torch for this JetPack, and then nothing that replaces it (timm needs --no-deps)"
@@ -61,7 +62,7 @@ def _version(name: str, remedy: str) -> Finding:
 
 def _opencv(jetson: Jetson | None) -> Iterator[Finding]:
     install = "run: sudo apt install python3-opencv" if jetson else how_to_install("camera")
-    cv2 = _import("cv2", f"USB and CSI cameras need it; {install}")
+    cv2 = _import("cv2", f"cameras and video need it; {install}")
     if isinstance(cv2, Finding):
         yield cv2
     elif not has_gstreamer():
@@ -78,7 +79,7 @@ def _opencv(jetson: Jetson | None) -> Iterator[Finding]:
 
 
 def _pyav(_: Jetson | None) -> Iterator[Finding]:
-    yield _version("av", f"video files and network cameras need it; {how_to_install('video')}")
+    yield _version("av", f"video files and network cameras need it; {how_to_install(video_extra())}")
 
 
 def _onnxruntime(_: Jetson | None) -> Iterator[Finding]:

@@ -77,8 +77,12 @@ def _natural_key(name: str) -> list[str | Decimal]:
 
 def expand_folders(sources: ImageLike | Iterable[ImageLike]) -> list[ImageLike]:
     """Turn one source or several into a list of images, replacing each folder with the images below it."""
+    if isinstance(sources, str | os.PathLike | bytes | Image.Image | np.ndarray):
+        sources = [sources]
+    elif not isinstance(sources, Iterable):
+        raise EdgeCilError(f"give an image or a list of them, not {sources!r}")
     expanded: list[ImageLike] = []
-    for source in [sources] if isinstance(sources, str | os.PathLike | bytes | Image.Image | np.ndarray) else sources:
+    for source in sources:
         images = (
             find_images(Path(source)) if isinstance(source, str | os.PathLike) and os.path.isdir(source) else [source]
         )

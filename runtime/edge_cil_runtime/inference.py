@@ -21,6 +21,11 @@ TIMED_PASSES = 64  # the number of recent passes from which the next one's time 
 SAFETY_FACTOR = 1.1
 
 
+class ModelClosed(EdgeCilError):
+    def __init__(self) -> None:
+        super().__init__("the model was closed while it was answering")
+
+
 class Priority(Enum):
     CAMERA = auto()
     REQUEST = auto()
@@ -89,7 +94,7 @@ class InferenceQueue:
             try:
                 self._thread.submit(self._drain)
             except RuntimeError as error:
-                raise EdgeCilError("the model was closed while it was answering") from error
+                raise ModelClosed from error
             self._waiting[priority].extend(zip(passes, futures, strict=True))
             self._changed.notify_all()
         return [future.result() for future in futures]

@@ -18,7 +18,7 @@ from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.events import Emit, Event
 from edge_cil_runtime.images import ImageLike, describe
-from edge_cil_runtime.inference import InferenceQueue, Priority
+from edge_cil_runtime.inference import InferenceQueue, ModelClosed, Priority
 from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.probes import probe_pictures
 from edge_cil_runtime.results import Result
@@ -73,6 +73,13 @@ class Model:
     def snapshot(self) -> Snapshot:
         """The newest revision that has been loaded. A closed model opens again."""
         return self._snapshot or self.refresh()
+
+    @property
+    def open_snapshot(self) -> Snapshot:
+        """The same, but a closed model raises ModelClosed. A stream's last frames must not open it again."""
+        if snapshot := self._snapshot:
+            return snapshot
+        raise ModelClosed
 
     @property
     def classifier(self) -> Classifier:
@@ -155,13 +162,13 @@ class Model:
     def deadline(self, started: float) -> float | None:
         return None if self.budget is None else started + self.budget
 
-    def refresh(self) -> Snapshot:
+    def refresh(self, reopen: bool = True) -> Snapshot:
         """Load the folder's newest revision, unless it is loaded, and return it."""
         stamp, snapshot = self._stamp, self._snapshot
         if snapshot and self.store.stamp() in (stamp, None):
             return snapshot
         with self._loading:
-            stamp, old = self.store.stamp(), self._snapshot
+            stamp, old = self.store.stamp(), self._snapshot if reopen else self.open_snapshot
             if old and stamp == self._stamp:
                 return old
             classifier = load_classifier(self.store, old.classifier if old else None)
@@ -177,7 +184,9 @@ class Model:
         failure = ""
         while not stop.wait(WATCH_INTERVAL):
             try:
-                self.refresh()
+                self.refresh(reopen=False)
+            except ModelClosed:
+                return
             except EdgeCilError as error:
                 if failure != (failure := str(error)):
                     emit(Event("model_unreadable", f"keeping the loaded model: {error}"))

@@ -58,7 +58,14 @@ class Record:
         return {name: value for name, value in values.items() if value is not None or name == "label"}
 
     def describe(self) -> str:
-        """Give the label and its confidence, with a tab between them."""
+        """Give the answer as `edge-cil predict` prints it.
+
+        Returns:
+            The label and its confidence, with a tab between them.
+
+        Example:
+            >>> print(model.predict("apple.jpg").describe())
+        """
         if self.label is not None:
             return f"{self.label}\t{self.confidence:.0%}"
         return "unknown" + (f"\t(nearest: {self.top[0].label})" if self.top else "")
@@ -97,6 +104,8 @@ class Result(Record):
     def picture(self) -> np.ndarray:
         """Give the whole picture that was answered, upright and uncorrected.
 
+        A photo's file is read again. A stream's other frames are kept only with `pictures=True`.
+
         Returns:
             An RGB array of shape (height, width, 3).
 
@@ -106,7 +115,8 @@ class Result(Record):
             ...         Image.fromarray(result.picture()).save(f"{result.frame}.png")
         """
         if self.image is None:
-            raise EdgeCilError("this frame's picture was not kept; ask for it with: model.stream(..., pictures=True)")
+            remedy = "call model.stream(..., pictures=True)" if self.camera else "use the image that you gave"
+            raise EdgeCilError(f"this result's picture was not kept; {remedy}")
         return np.asarray(open_image(self.image))
 
 

@@ -15,7 +15,7 @@ from edge_cil_runtime.results import Result
 from edge_cil_runtime.sinks.video import annotate
 from edge_cil_runtime.sinks.video_writer import VideoWriter
 from tests.conftest import cli, json_lines
-from tests.rig import CHROMIUM, PATIENCE, Command, chromium, http
+from tests.rig import CHROMIUM, PATIENCE, Command, chromium, free_port, http
 from tests.videos import H264, PATTERN, ffmpeg, read_all, times_of
 
 PLAIN = "--adapt", "off"  # these tests are of what surrounds the answers
@@ -72,6 +72,12 @@ def test_a_signal_ends_a_run_whose_source_is_still_opening(exported, number):
         with Command("run", exported, "--source", url) as run, silent.accept()[0]:
             assert run.stop(number) == 0
     assert not any("cannot open" in line for line in run.log)
+
+
+def test_a_signal_ends_a_run_whose_output_is_still_opening(tmp_path, exported, video):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with Command("run", exported, "--source", video, "--jsonl", pipe, "--web", "0", *PLAIN) as run:
+        assert run.link and run.stop() == 0
 
 
 def test_output_that_nobody_reads_does_not_stall_a_live_run(exported, photos):
@@ -164,10 +170,14 @@ def test_bad_input_gets_one_line_and_loses_nothing(tmp_path, exported, video, ar
 def test_old_records_outlast_a_refused_region_and_give_way_to_new_ones(tmp_path, exported, video):
     records = tmp_path / "records.jsonl"
     records.write_text("old\n")
-    cli("run", exported, "--source", video, "--jsonl", records, "--roi", "900,0,90,90", status=1)
-    assert records.read_text() == "old\n"
-    cli("run", exported, "--source", video, "--jsonl", records, *PLAIN)
-    assert [record["frame"] for record in json_lines(records.read_text())] == list(range(48))
+    no_broker = "--mqtt", f"mqtt://127.0.0.1:{free_port()}"  # its event comes before the first frame
+    arguments = "run", exported, "--source", video, "--jsonl", records, *no_broker, *PLAIN
+    for pace in ("--realtime", "--no-realtime"):
+        assert "900,0,90,90" in cli(*arguments, pace, "--roi", "900,0,90,90", status=1).stderr
+        assert records.read_text() == "old\n"
+    cli(*arguments)
+    event, *answers = json_lines(records.read_text())
+    assert event["event"] == "broker_lost" and [record["frame"] for record in answers] == list(range(48))
 
 
 def test_uncertain_frames_are_saved_once_each_and_up_to_the_cap(tmp_path, real, photos):

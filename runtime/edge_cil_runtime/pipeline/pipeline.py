@@ -4,7 +4,7 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from itertools import groupby, islice, takewhile
 from time import perf_counter, time
@@ -15,7 +15,7 @@ from edge_cil_runtime.adapt.base import Context
 from edge_cil_runtime.classify.classifier import Answer
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.events import Event, timestamp
-from edge_cil_runtime.inference import Priority
+from edge_cil_runtime.inference import ModelClosed, Priority
 from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.pipeline.regions import kept_region
 from edge_cil_runtime.pipeline.sampling import PinnedFrame, Sampled, Selector, to_samples
@@ -59,6 +59,7 @@ class Pipeline:
         self._stop, self._starting = threading.Event(), threading.Lock()
         self._early_events: list[Event] | None = []  # they wait here until the sinks are attached
         self._unreadable: dict[str, None] = {}  # each message once, although a looped source repeats them
+        self._source_error: Exception | None = None
         is_video = source.kind != "folder"
         self._selector = Selector(model, roi or kept_region(model.store, source), settings.reuse and is_video, pictures)
         self._smoother = Smoother() if settings.smooth and is_video else None
@@ -108,11 +109,10 @@ class Pipeline:
             self._start(stack)
             answered = stack.enter_context(closing(self._answered()))
             stack.callback(self.stop)
-            try:
+            with suppress(ModelClosed):  # closing a model ends its streams
                 yield from self._results(self._until_stopped(answered))
-            except EdgeCilError:
-                if not self._stop.is_set():  # otherwise the model was closed under the last frames
-                    raise
+        if self._source_error:
+            raise self._source_error
         if self._unreadable:
             raise EdgeCilError("\n".join(self._unreadable))
 
@@ -132,8 +132,15 @@ class Pipeline:
     def _until_stopped(self, items: Iterable[Item]) -> Iterator[Item]:
         return takewhile(lambda _: not self._stop.is_set(), items)
 
+    def _read(self) -> Iterator[Frame | Event]:
+        """A source's error is put off until the frames that came before it have been answered."""
+        try:
+            yield from self.source.read(self._stop)
+        except Exception as error:
+            self._source_error = error
+
     def _answered(self) -> Generator[Answered, None, None]:
-        items = self.source.read(self._stop)
+        items = self._read()
         if self.live:
             batches = self._answer_newest(items if self.source.kind == "camera" else paced(items, self._stop))
         elif self._one_at_a_time:
@@ -148,7 +155,11 @@ class Pipeline:
 
     def _answer_newest(self, items: Iterator[Frame | Event]) -> Iterator[list[Answered]]:
         with ExitStack() as stack:
-            for item in newest(items, self._stop, lambda: stack.enter_context(self.model.snapshot.queue.reserved())):
+
+            def reserve_engine() -> None:
+                stack.enter_context(self.model.open_snapshot.queue.reserved())
+
+            for item in newest(items, self._stop, reserve_engine):
                 batches = list(self._answer_in_turn([item]))
                 stack.close()
                 yield from batches
@@ -180,8 +191,10 @@ class Pipeline:
         return [(pinned, [(sample, next(answers)) for sample in own]) for pinned, own in batch]
 
     def _results(self, answered: Iterable[Answered]) -> Iterator[Result]:
-        last, next_index = None, 0
+        last, snapshot, next_index = None, None, 0
         for pinned, fresh in answered:
+            if snapshot is not (snapshot := pinned.snapshot) and self._smoother:
+                self._smoother.reset()
             if (last := fresh[0] if fresh else last) is None:
                 continue
             result = self._result(pinned, *last, reused=not fresh)

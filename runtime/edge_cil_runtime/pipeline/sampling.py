@@ -46,7 +46,7 @@ class Selector:
 
     def _select(self, frame: Frame) -> Selected | Event:
         started, region, picture = perf_counter(), self.region, frame.picture
-        previous, snapshot = self._snapshot, self._model.snapshot
+        previous, snapshot = self._snapshot, self._model.open_snapshot
         self._snapshot = snapshot
         if self.gate and snapshot is not previous:
             self.gate.expire()

@@ -24,7 +24,7 @@ class Smoother:
     def smooth(self, answer: Answer, time: float) -> Answer:
         """Return the answer to show for a frame at this many seconds into the stream."""
         shown = self._shown
-        if shown is None or shown.revision != answer.revision:
+        if shown is None:
             self._first_seen = time
         elif shown.label != answer.label:
             lasted, absent = self._last_seen - self._first_seen, time - self._last_seen

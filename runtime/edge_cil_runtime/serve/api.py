@@ -25,7 +25,7 @@ from edge_cil_runtime.results import Record, Result
 from edge_cil_runtime.serve.bodies import Json, Strict
 from edge_cil_runtime.serve.guard import PAGE
 from edge_cil_runtime.serve.metrics import Metrics
-from edge_cil_runtime.serve.monitor import STALLED_AFTER, Monitor
+from edge_cil_runtime.serve.monitor import Monitor
 from edge_cil_runtime.serve.photo_routes import add_photo_routes
 from edge_cil_runtime.serve.pictures import Preview, encode
 from edge_cil_runtime.serve.service import Service
@@ -106,8 +106,9 @@ def _answering(api: APIRouter, service: Service) -> None:
     async def trigger() -> Response:
         """Classify the first frame captured after this request, with no reuse and no smoothing."""
         _latest(service)
+        monitor = _monitor(service)
         try:
-            result = await asyncio.wait_for(asyncio.wrap_future(_monitor(service).trigger()), STALLED_AFTER)
+            result = await asyncio.wait_for(asyncio.wrap_future(monitor.trigger()), monitor.longest_wait)
         except asyncio.TimeoutError:
             raise HTTPException(503, "the camera gives no picture") from None
         return Json(result.to_dict())

@@ -14,7 +14,8 @@ from edge_cil_runtime.pipeline.pipeline import Pipeline
 from edge_cil_runtime.results import Result
 from edge_cil_runtime.sinks.base import Sink
 
-STALLED_AFTER = 5.0  # seconds without an answer; a slow source gets the time of three frames
+STALLED_AFTER = 5.0  # seconds without an answer
+STALLED_FRAMES = 4  # frame periods, for a slow source: up to three pass before a trigger's frame arrives
 KEPT_EVENTS = 1000
 BUCKETS = (0.005, 0.01, 0.02, 0.033, 0.05, 0.1, 0.2, 0.5, 1)
 
@@ -42,8 +43,12 @@ class Monitor(Sink):
             return "lost"
         if self._latest is None:
             return "starting"
-        silent = perf_counter() - self._answered_at
-        return "stalled" if silent > max(STALLED_AFTER, 3 / self.pipeline.source.fps) else "live"
+        return "stalled" if perf_counter() - self._answered_at > self.longest_wait else "live"
+
+    @property
+    def longest_wait(self) -> float:
+        """The seconds within which a working camera exposes a new frame, and it is answered."""
+        return max(STALLED_AFTER, STALLED_FRAMES / self.pipeline.source.fps)
 
     @property
     def latest(self) -> Result | None:

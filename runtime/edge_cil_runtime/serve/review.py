@@ -59,7 +59,8 @@ class ReviewQueue(DoubtfulFrames):
 
     def keep(self, result: Result, direction: np.ndarray) -> None:
         with self._lock:
-            if result.revision == self._classifier.manifest.revision:
+            # Only the current classifier's frames are kept. Two networks may have the same revision number.
+            if result.answer.names is self._classifier.names:
                 self._add(result, direction)
 
     def groups(self) -> list[dict[str, Any]]:
@@ -109,9 +110,7 @@ class ReviewQueue(DoubtfulFrames):
     def _drop_recognised(self) -> None:
         before, self._classifier = self._classifier, self._model.classifier
         if self._classifier is not before:
-            if (
-                self._classifier.manifest.embedding_key != before.manifest.embedding_key
-            ):  # another model has taken the folder
+            if self._classifier.manifest.embedding_key != before.manifest.embedding_key:  # it has another network
                 self._groups.clear()
                 self.excluded.clear()
             frames = [item for group in self._groups for item in group.frames.items()]

@@ -47,11 +47,24 @@ class Lines(Sink):
 
 
 class JsonLines(Lines):
+    """In a file that has old records, events wait for the first result, because the run may still be refused."""
+
+    def __init__(self, path: str, append: bool = False) -> None:
+        super().__init__(path, append)
+        has_records = path != "-" and os.path.getsize(path) > 0
+        self._early_events: list[Event] | None = [] if has_records else None
+
     def on_result(self, result: Result) -> None:
+        early, self._early_events = self._early_events or [], None
+        for event in early:
+            self.on_event(event)
         self.write(json.dumps(result.to_dict()))
 
     def on_event(self, event: Event) -> None:
-        self.write(json.dumps(event.to_dict()))
+        if self._early_events is None:
+            self.write(json.dumps(event.to_dict()))
+        else:
+            self._early_events.append(event)
 
 
 class Labels(Lines):

@@ -23,7 +23,7 @@ class BackgroundReader(Generic[Item]):
     def __init__(self, items: Iterable[Item | None], lossless: bool) -> None:
         self._finished = False  # the items have run out, or have raised an error
         self._waiting: deque[Item] = deque(maxlen=1)
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
         self._cancelled = False
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._read, args=(items, lossless), name="source", daemon=True)
@@ -66,7 +66,7 @@ class BackgroundReader(Generic[Item]):
                         break
             if isinstance(items, Generator):
                 items.close()
-        except Exception as error:
+        except BaseException as error:  # a user's generator may call sys.exit
             self._error = error
         with self._changed:
             self._finished = True

@@ -2,6 +2,7 @@
 
 import warnings
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -30,9 +31,14 @@ class UnreadableVideo(Exception):
     """The message is the cause alone. The caller adds the source's name, without its secrets."""
 
 
+def video_extra() -> str:
+    """Name the extra that makes video work. Frames are scaled by OpenCV, which only `camera` brings."""
+    return "video" if find_spec("cv2") else "camera"
+
+
 @cache
 def pyav() -> Any:
-    return require("av", "video")
+    return require("av", video_extra())
 
 
 def open_container(location: str, options: dict[str, str] | None = None, container_format: str | None = None) -> Any:
@@ -67,6 +73,10 @@ class Decoder:
         self._graph: Any = None
         self._graph_layout = ""
         self._seen_key_frame = False
+        self.packets_before_key_frame = 0
+        # A recording may start between two key frames, where errors are no damage. An MP4's index says if it does.
+        index = self.stream.index_entries if container.format.name.startswith("mov") else ()
+        self._starts_at_key_frame = len(index) > 0 and index[0].is_keyframe
 
     def use_threads(self, count: int) -> None:
         self.stream.codec_context.thread_count = count
@@ -74,13 +84,14 @@ class Decoder:
     def decode(self, packet: Any) -> list[Any]:
         """Return the frames that this packet completes, with None in the place of each damaged one."""
         self._seen_key_frame |= packet.is_keyframe
+        self.packets_before_key_frame += not self._seen_key_frame
         # MPEG-TS also marks intact packets as corrupt, where two recordings were joined.
         if packet.is_corrupt and self.stream.container.format.name != "mpegts":
             return [None]
         try:
             return [None if frame.is_corrupt else frame for frame in packet.decode()]
         except pyav().FFmpegError:
-            return [None] if self._seen_key_frame else []  # a recording may start between two key frames
+            return [None] if self._seen_key_frame or self._starts_at_key_frame else []
 
     def to_rgb(self, frame: Any) -> np.ndarray:
         """Apply the frame's colour matrix and range, the video's rotation and mirroring, and convert HDR to SDR."""

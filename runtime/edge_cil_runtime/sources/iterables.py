@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence, Sized
-from itertools import chain, takewhile
+from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
+from contextlib import closing
+from itertools import takewhile
 from time import perf_counter
 
 import numpy as np
@@ -39,8 +40,13 @@ def iterable_source(pictures: Iterable[ImageLike], fps: float, live: bool) -> So
     if (first := next(items, None)) is None:
         raise EdgeCilError("there are no frames to read: the iterable is empty")
 
+    def from_the_start() -> Iterator[Frame | Event]:
+        with closing(items):  # this lets go of the user's generator, whose `finally` may release a camera
+            yield first
+            yield from items
+
     def read(stop: threading.Event) -> Iterator[Frame | Event]:
-        return read_in_background(chain([first], items), stop)
+        return read_in_background(from_the_start(), stop)
 
     has_paths = isinstance(first, Frame) and first.source != NAME
     return Source(NAME, "camera" if live else "folder" if has_paths else "video", fps, read, length)
@@ -50,7 +56,7 @@ def _is_path(picture: object) -> bool:
     return isinstance(picture, str | os.PathLike)
 
 
-def _frames(pictures: Iterable[ImageLike], fps: float, live: bool) -> Iterator[Frame | Event]:
+def _frames(pictures: Iterable[ImageLike], fps: float, live: bool) -> Generator[Frame | Event, None, None]:
     """Copy each picture before asking for the next one, because an SDK may reuse its buffer or its file."""
     started = None
     for index, picture in enumerate(pictures):

@@ -45,7 +45,7 @@ def newest(
             for item in items:
                 offer(item)
             offer(None)
-        except Exception as error:
+        except BaseException as error:
             offer(error)
 
     reader = threading.Thread(target=read, name="reader", daemon=True)

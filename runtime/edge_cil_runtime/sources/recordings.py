@@ -68,6 +68,8 @@ class _Recording:
                 frames = self._decoder.decode(packet) if packet.stream.index == self._decoder.stream.index else []
                 for frame in frames:
                     if (picture := self._picture(frame)) is not None:
+                        if 0 < damaged == index:  # without the first key frame, the decoder silently skips to the next
+                            index = damaged = max(damaged, self._decoder.packets_before_key_frame)
                         if damaged:
                             yield self._damage_event(index - damaged, index - 1)
                         yield Frame(self._name, index, self._next_time(frame), picture)

@@ -13,11 +13,12 @@ from PIL import Image
 import edge_cil
 from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.pipeline import smoothing
 from edge_cil_runtime.sinks import base as sinks
 from edge_cil_runtime.sinks.base import Background, Sink
 from edge_cil_runtime.sources.frames import Frame, Source
 from edge_cil_runtime.sources.live import newest
-from tests.rig import StandInCamera, prepared_samples, running, until
+from tests.rig import PATIENCE, StandInCamera, prepared_samples, running, until
 from tests.stored import copy_stored
 
 
@@ -37,6 +38,12 @@ class Recorder(Sink):
 def played(pictures, fps=10):
     frames = [Frame("clip", index, index / fps, np.asarray(picture)) for index, picture in enumerate(pictures)]
     return Source("clip", "video", fps, lambda _: iter(frames))
+
+
+def replace_network(model, other):
+    for folder in ("blobs", "exports"):
+        shutil.copytree(other / folder, model / folder, dirs_exist_ok=True)
+    (other / "model.json").replace(model / "model.json")
 
 
 def test_a_slow_consumer_gets_the_newest_frame_and_none_twice():
@@ -186,9 +193,7 @@ def test_a_running_stream_survives_another_network(tmp_path, model, photos, kind
         source = replace(StandInCamera(photos / "test/gear/000.jpg", fps=200).source, kind=kind)
         with running(loaded.stream(source, reuse=False)) as results:
             until(lambda: len(results) > 3)
-            for folder in ("blobs", "exports"):
-                shutil.copytree(other / folder, model / folder, dirs_exist_ok=True)
-            (other / "model.json").replace(model / "model.json")
+            replace_network(model, other)
             until(lambda: sum("red" in result.answer.names for result in results) > 20)
         assert results[0].top[0].label == "gear" and results[-1].adaptation != "failed"
         gc.collect()
@@ -205,6 +210,73 @@ def test_freeze_reset_and_close_reach_every_stream(exported, photos):
         iterators = list(map(iter, streams))
         assert all(next(results).top for results in iterators)
     assert [list(results) for results in iterators] == [[], []]
+
+
+def test_a_closed_model_is_not_opened_again_by_its_streams(exported):
+    def read(_):
+        model.close()  # after the stream has checked for a stop, and before it takes this frame
+        yield Frame("clip", 0, 0, np.zeros((48, 64, 3), np.uint8))
+
+    model = edge_cil.load(exported)
+    stream = model.stream(Source("clip", "video", 10, read), one_at_a_time=True)
+    stream.stop = lambda: None
+    assert list(stream) == []
+    model.watch(threading.Event(), print)
+    with pytest.raises(EdgeCilError, match="closed"):
+        model.open_snapshot  # noqa: B018
+
+
+@pytest.mark.parametrize("realtime", [False, True])
+def test_an_error_ends_any_stream_loudly_and_after_the_earlier_answers(exported, realtime):
+    black = np.zeros((48, 64, 3), np.uint8)
+
+    def failing(error):
+        yield from [black] * 10
+        raise error
+
+    with edge_cil.load(exported) as model:
+        with pytest.raises(EdgeCilError, match="900,0,90,90 in 64x48"):
+            list(model.stream(iter([black]), (900, 0, 90, 90), realtime=realtime))
+        for error in (EdgeCilError("the SDK failed"), OSError("the SDK failed")):
+            results = []
+            with pytest.raises(type(error), match="the SDK failed"):
+                results.extend(model.stream(failing(error), realtime=realtime))
+            assert results[-1].frame == 9 and (realtime or len(results) == 10)
+        with pytest.raises(SystemExit):
+            list(model.stream(failing(SystemExit()), realtime=realtime))
+
+
+@pytest.mark.parametrize("realtime", [False, True])
+def test_leaving_a_stream_releases_the_users_camera(exported, realtime):
+    released = threading.Event()
+
+    def camera():
+        try:
+            while True:
+                yield np.zeros((48, 64, 3), np.uint8)
+        finally:
+            released.set()
+
+    with edge_cil.load(exported) as model:
+        for _ in (stream := model.stream(camera(), realtime=realtime)):
+            break
+        assert released.wait(PATIENCE) and stream.counts["answered"] == 1
+
+
+def test_a_label_is_not_held_across_a_change_of_model(tmp_path, model, photos, monkeypatch):
+    def read(_):
+        for index in range(20):
+            if index == 15:
+                replace_network(model, copy_stored(tmp_path / "other"))
+                loaded.refresh()
+            yield Frame("clip", index, index / 10, picture)
+
+    monkeypatch.setattr(smoothing, "_is_clear_change", lambda *_: False)
+    picture = np.asarray(Image.open(photos / "test/gear/000.jpg"))
+    with edge_cil.load(model) as loaded:
+        stream = loaded.stream(Source("clip", "video", 10, read), one_at_a_time=True, adapt="off")
+        labels = [result.label for result in stream]
+    assert labels[:15] == ["gear"] * 15 and "gear" not in labels[15:]
 
 
 def test_a_result_has_its_time_its_camera_and_on_request_its_picture(exported, photos):
@@ -244,6 +316,8 @@ def test_a_wrong_argument_is_named(exported, photos):
             "no option 'view'": lambda: edge_cil.PlasticSettings(view=2),
             "must come from edge_cil.load": lambda: edge_cil.evaluate(exported, photos / "test"),
             "it must be a path": lambda: model.predict(5),
+            "an image or a list of them": lambda: model.teach("kiwi", 5),
+            "backbone must be a path": lambda: edge_cil.rebuild(exported, backbone=5),
             "only once": lambda: list(spent),
         }.items():
             with pytest.raises(EdgeCilError, match=words):

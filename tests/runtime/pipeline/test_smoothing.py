@@ -58,10 +58,3 @@ def test_a_sure_class_in_the_same_scene_shows_at_once():
     smoother.smooth(answer("a"), 0), smoother.smooth(answer("a"), 1)
     small_part = replace(answer("a"), probabilities=np.array([0.001, 0.998, 0.001]))
     assert smoother.smooth(small_part, 1.1).label == "b"
-
-
-def test_a_held_label_does_not_outlive_its_revision():
-    smoother = Smoother()
-    smoother.smooth(answer("a"), 0), smoother.smooth(answer("a"), 1)
-    assert smoother.smooth(answer("B"), 1.1).label == "a"
-    assert smoother.smooth(replace(answer("B"), revision=2), 1.2).label == "b"

@@ -141,6 +141,13 @@ def test_a_lost_camera_is_unhealthy_and_gives_no_picture(serve, exported, photos
     assert Image.open(io.BytesIO(client.get("/api/picture.jpg").content)).size == (480, 360)
 
 
+def test_a_trigger_waits_for_a_slow_cameras_next_frame(serve, exported, photos, monkeypatch):
+    served = serve(exported, photos / "test/gear/000.jpg")
+    served.stream.source = replace(served.stream.source, fps=0.1)
+    monkeypatch.setattr(monitor, "STALLED_AFTER", 0.001)
+    assert served.client.post("/api/trigger").json()["label"] == "gear"
+
+
 def test_frames_that_stop_without_a_word_are_unhealthy(serve, exported, photos, monkeypatch):
     monkeypatch.setattr(monitor, "STALLED_AFTER", 0.3)
     served = serve(exported, photos / "test/gear/000.jpg")

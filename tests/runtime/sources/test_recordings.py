@@ -44,6 +44,13 @@ def test_reading_goes_on_after_other_kinds_of_damage(tmp_path, name, codec, head
     assert {event.kind for event in events} == {"unreadable"}
 
 
+def test_frames_that_are_lost_with_the_first_key_frame_are_named(tmp_path):
+    path = ffmpeg(f"{PATTERN} -t 2 {H264} -g 20 -sc_threshold 0", tmp_path / "clip.mp4")
+    zero_frames(path, [0])
+    frames, [event] = read_all(path)
+    assert [frame.index for frame in frames] == list(range(20, 60)) and "frames 0 to 19 are damaged" in event.message
+
+
 @pytest.mark.parametrize(
     ("name", "options"), [("clip.avi", MJPEG), ("clip.mp4", f"{H264} -movflags faststart"), ("clip.mkv", H264)]
 )
