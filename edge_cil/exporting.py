@@ -21,6 +21,7 @@ from edge_cil_runtime.model.exports import Export, publish_export, read_exports
 from edge_cil_runtime.model.files import write_atomically
 from edge_cil_runtime.model.manifest import Preprocessing
 from edge_cil_runtime.model.store import Store
+from edge_cil_runtime.teach.corrections import admit
 from edge_cil_runtime.teach.draft import Draft
 from edge_cil_runtime.teach.transfer import check_nothing_is_lost, install
 
@@ -144,8 +145,9 @@ def choose_samples(draft: Draft, preprocessing: Preprocessing) -> list["Sample"]
     images: dict[str, Sequence[Path]] = {name: list(map(draft.store.kept.path, ids)) for name, ids in classes.items()}
     for source in () if all(classes.values()) else draft.manifest.sources:
         with suppress(EdgeCilError):  # it has been moved or deleted
-            for name, paths in read_dataset(source, "train").items():
-                images[name] = images.get(name) or paths
+            for folder, paths in read_dataset(source, "train").items():
+                if (name := admit(draft.log, folder, ()).name) in images:  # it may be renamed or forgotten
+                    images[name] = images[name] or paths
     return _sample(images, preprocessing)
 
 

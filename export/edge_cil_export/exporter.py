@@ -44,7 +44,8 @@ class Exporter:
     def __init__(self, store: Store, samples: Sequence[Sample], typical: Sequence[Sample] = ()) -> None:
         """An int8 graph's bias is measured on `typical`, which should cover every class, or else on the samples."""
         self.store, self.samples = store, samples
-        self._typical = [pixels for _, pixels in typical or samples]
+        self._typical = typical or samples
+        self._in_torch: dict[int, np.ndarray] = {}  # first-pass embeddings, by the identity of a sample's pixels
         self.classifier = load_classifier(store)
         self.network = self.classifier.manifest.network
         self._torch = TorchEncoder(ViT(self.network, store.get(self.network.backbone.weights)))
@@ -74,13 +75,14 @@ class Exporter:
             if encoder.precision != export.precision:
                 raise EngineFailed(f"its engine works only in {encoder.precision}")
             measured = self._measure_parity(encoder, export)
+            if export.precision == "int8" and self.samples:
+                # The check measures corrected embeddings, as users get them, with a bias that has not seen its images.
+                encoder.bias, bias = self._fit_biases(encoder, self.samples[::2], self._typical)
+                measured["bias"] = write_by_digest(graph.folder, BIAS, bias.to_bytes()).stem
             try:
                 found = self._collect(encoder)
             except EdgeCilError as overflow:
                 raise EngineFailed(str(overflow)) from overflow
-            if export.precision == "int8" and self._typical:
-                bias = Bias.fit(self._embed_typical(encoder), self._typical_in_torch)
-                measured["bias"] = write_by_digest(graph.folder, BIAS, bias.to_bytes()).stem
         agreement = compare(self._expected, found)
         if not agreement.passed:
             raise EngineFailed(str(agreement))
@@ -165,13 +167,20 @@ class Exporter:
             for_adapters[digest] = np.stack([*own, *pictures][:IMAGES_PER_ADAPTER])
         return collect(encoder, self.classifier, pictures, for_adapters)
 
-    def _embed_typical(self, encoder: Encoder) -> np.ndarray:
-        norms, adapters = self.classifier.norms, [self.classifier.first_adapter]
-        return np.concatenate([encoder.encode([pixels], norms, adapters)["embedding"] for pixels in self._typical])
+    def _fit_biases(self, encoder: Encoder, *groups: Sequence[Sample]) -> list[Bias]:
+        """Fit a bias to each group. A sample that is in several is embedded once."""
+        in_engine: dict[int, np.ndarray] = {}
+        return [
+            Bias.fit(self._embed(encoder, group, in_engine), self._embed(self._torch, group, self._in_torch))
+            for group in groups
+        ]
 
-    @cached_property
-    def _typical_in_torch(self) -> np.ndarray:
-        return self._embed_typical(self._torch)
+    def _embed(self, encoder: Encoder, samples: Sequence[Sample], done: dict[int, np.ndarray]) -> np.ndarray:
+        norms, adapters = self.classifier.norms, [self.classifier.first_adapter]
+        for _, pixels in samples:
+            if id(pixels) not in done:
+                done[id(pixels)] = encoder.encode([pixels], norms, adapters)["embedding"][0]
+        return np.stack([done[id(pixels)] for _, pixels in samples])
 
     @cached_property
     def _adapter_of(self) -> dict[str, str | None]:
