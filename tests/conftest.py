@@ -115,11 +115,11 @@ def model(tmp_path, exported):
 @pytest.fixture(scope="session")
 @or_prebuilt
 def real(tmp_path_factory, photos):
-    """The whole ViT-Ti with no adapters, exported, for tests that need good embeddings. Read only."""
+    """The whole ViT-Ti with no adapters, exported in int8, for tests that need good embeddings. Read only."""
     folder = tmp_path_factory.mktemp("real") / "model"
     edge_cil.train(folder, photos / "first", backbone=TINY, epochs=0)
     edge_cil.train(folder, photos / "second", epochs=0)
-    edge_cil.export(folder, target="onnxruntime", precision="fp32")
+    edge_cil.export(folder, target="onnxruntime")
     return folder
 
 

@@ -135,7 +135,7 @@ class AdaptationJob:
     seconds: float
 
     def measure(self, launched: float) -> Measurement:
-        from edge_cil_runtime.adapt.sidepath import time_step
+        from edge_cil_runtime.adapt.gradients import time_step
 
         store, run = Store(self.folder), Run()
         classifier = load_classifier(store)

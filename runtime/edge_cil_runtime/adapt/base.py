@@ -33,8 +33,8 @@ class Adaptation:
 
     batch_size: int | None = None  # the number of frames that `prepare` needs at once, if it matters
 
-    def __init__(self, context: Context) -> None:
-        self._context, self._worker = context, Worker(context.live)
+    def __init__(self, context: Context, *workers: Worker) -> None:
+        self._context, self._workers = context, workers
         self._frozen = self._failed = self._reset_wanted = False
 
     @property
@@ -51,10 +51,10 @@ class Adaptation:
         started, prepared = perf_counter(), samples
         if self._reset_wanted:
             self._reset_wanted = self._failed = False
-            self._worker.abandon()
             self._forget()
         if not self._frozen:
-            self._guarded(self._worker.collect)
+            for worker in self._workers:
+                self._guarded(worker.collect)
         if samples and not self._failed:
             prepared = self._guarded(lambda: self._prepare(snapshot, samples)) or samples
         share = (perf_counter() - started) / max(1, len(samples))
@@ -74,7 +74,8 @@ class Adaptation:
         self._frozen, self._reset_wanted = False, True
 
     def close(self) -> None:
-        self._worker.close()
+        for worker in self._workers:
+            worker.close()
 
     def _activity(self) -> str:
         return "off"
@@ -93,6 +94,7 @@ class Adaptation:
             return action()
         except Exception as error:  # whatever happens to adaptation, the camera must go on
             self._failed = True
+            self._forget()
             if not self._context.stop.is_set():
                 message = f"adaptation stopped, and the stream goes on unadapted: {error}"
                 self._context.emit(Event("adaptation_failed", message))

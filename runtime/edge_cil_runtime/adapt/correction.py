@@ -1,55 +1,77 @@
-"""One linear filter that gives a stream the look of the training photos again."""
+"""A linear filter that undoes a change of light: a gain for each colour, then a gain for each band of detail."""
+
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
-from edge_cil_runtime.classify.looks import BAND_EDGES, BANDS, frequencies, from_planes, to_planes
+from edge_cil_runtime.classify.looks import BAND_EDGES, BANDS, COARSE, frequencies, look_of, to_planes
 
-MARGIN = 16  # mirrored pixels on each side, so that the filter does not wrap around
+MARGIN = 8  # mirrored pixels on each side, so that the filter does not wrap around
 SUPPRESSION = 1.4  # a band that has gained power is mostly noise, so it is cut below its old amplitude
-MAX_BOOST = 8.0  # of a band, over the overall gain
-COARSE = slice(1, 4)  # the bands that neither noise nor blur reaches; they give the overall gain
+MAX_BOOST = 8.0  # the most that a band is amplified, on top of the contrast's gain
 BAND_CENTRES = (np.r_[0, BAND_EDGES] + np.r_[BAND_EDGES, 0.6]) / 2
-MARKED_GAIN, MARKED_NOISE = 1.6, 2.5  # factors by which two things in the same light rarely differ
+LEAST_FALLOFF = np.log(2.5)  # light counts as uneven if one corner has this much more than the opposite one
 
-
-def _brightness(look: np.ndarray, wanted: np.ndarray) -> float:
-    return np.exp(wanted[:3]).sum() / np.exp(look[:3]).sum()
-
-
-def _contrast(look: np.ndarray, wanted: np.ndarray) -> float:
-    """As a logarithm."""
-    return (wanted - look)[3:][COARSE].mean()
-
-
-def is_marked(look: np.ndarray, wanted: np.ndarray) -> bool:
-    """Whether two looks differ in brightness, contrast or noise by more than a change of subject explains."""
-    contrast, finest = _contrast(look, wanted), (wanted - look)[3:][BANDS - 1]
-    gain = max(abs(np.log(_brightness(look, wanted))), abs(contrast))
-    return gain > np.log(MARKED_GAIN) or contrast - finest > np.log(MARKED_NOISE)
+# What the filter may do beyond its gains. Each choice includes those before it.
+Freedom = Literal["denoise", "contrast", "sharpen"]
 
 
 class Correction:
-    def __init__(self, look: np.ndarray, wanted: np.ndarray, size: int, free: bool, colour: bool = False) -> None:
-        """A free filter matches every band, and so also sharpens blur; with `colour`, it removes a cast too.
+    """Multiplies a picture by `gains`, and then gives each band of detail the amplitude that it has in `target`."""
 
-        Otherwise it does only what light and a sensor can: brightness, contrast, and less white noise.
-        """
-        change = wanted - look
-        self._gains = np.exp(change[:3]) if colour else _brightness(look, wanted)
-        amplitudes, bands = look[3:].reshape(2, BANDS), change[3:].reshape(2, BANDS)
-        contrast = _contrast(look, wanted)
-        shape = bands - contrast
-        # What the finest band has gained is noise, and every band has gained as much.
-        noise = np.exp(2 * amplitudes[:, -1:]) * -np.expm1(2 * np.minimum(shape[:, -1:], 0))
-        if not free:
-            without_noise = np.log(np.maximum(1 - noise / np.exp(2 * amplitudes), 1e-6)) / 2
-            shape = np.minimum(np.maximum(shape, without_noise), 0)
-        shaped = contrast + np.minimum(np.minimum(shape, SUPPRESSION * shape), np.log(MAX_BOOST))
-        luma, chroma = (np.interp(frequencies(size + 2 * MARGIN), BAND_CENTRES, row) for row in shaped)
-        self._response = np.exp(np.stack([luma, chroma, chroma])).astype(np.float32)
+    def __init__(self, pictures: Sequence[np.ndarray], gains: np.ndarray, target: np.ndarray, freedom: Freedom) -> None:
+        """`pictures` are drifted frames, and `gains` broadcasts to [3, size, size]."""
+        self._gains = gains.astype(np.float32)
+        seen = np.mean([look_of((to_planes(one) * self._gains).transpose(1, 2, 0)) for one in pictures], axis=0)
+        radii = frequencies(len(pictures[0]) + 2 * MARGIN)
+        luma, chroma = (np.exp(np.interp(radii, BAND_CENTRES, row)) for row in _band_gains(seen, target, freedom))
+        self._each_colour, self._their_sum = chroma.astype(np.float32), ((luma - chroma) / 3).astype(np.float32)
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        means, planes = to_planes(pixels)
+        planes = to_planes(pixels)
+        planes *= self._gains
+        means = planes.mean((1, 2), keepdims=True)
+        planes -= means
         padded = np.pad(planes, ((0, 0), (MARGIN, MARGIN), (MARGIN, MARGIN)), "reflect")
-        filtered = np.fft.irfft2(np.fft.rfft2(padded) * self._response, padded.shape[1:])
-        return from_planes((means + 1) * self._gains - 1, filtered[:, MARGIN:-MARGIN, MARGIN:-MARGIN])
+        # With the default norm, numpy would compute in double precision, which takes twice as long.
+        spectrum = np.fft.rfft2(padded, norm="ortho")
+        luma = spectrum.sum(0) * self._their_sum
+        spectrum *= self._each_colour
+        spectrum += luma
+        filtered = np.fft.irfft2(spectrum, padded.shape[1:], norm="ortho")[:, MARGIN:-MARGIN, MARGIN:-MARGIN]
+        np.add(filtered, means + 0.5, out=planes, casting="same_kind")
+        return np.stack(list(planes.clip(0, 255, out=planes).astype(np.uint8)), axis=-1)
+
+
+def matching_gains(pictures: Sequence[np.ndarray], target: np.ndarray, colour: bool, even: bool) -> np.ndarray:
+    """Return the gains that give these pictures the target's brightness.
+
+    With `colour` they remove a colour cast, and with `even` a strong falloff of light across the picture.
+    """
+    field = _flat_field(pictures) if even else np.ones((1, 1), np.float32)
+    seen = np.exp(np.mean([np.log((to_planes(one) * field).mean((1, 2)) + 1) for one in pictures], axis=0))
+    wanted = np.exp(target[:3])
+    return (wanted / seen if colour else np.full(3, wanted.sum() / seen.sum()))[:, None, None] * field
+
+
+def _flat_field(pictures: Sequence[np.ndarray]) -> np.ndarray:
+    """Fit a plane to the logarithm of the mean picture, and return the [size, size] gains that level it."""
+    light = np.log(np.mean([to_planes(one).mean(0) for one in pictures], axis=0) + 2)
+    position = np.linspace(-0.5, 0.5, len(light))
+    across, down = (np.polyfit(position, light.mean(axis), 1)[0] for axis in (0, 1))
+    uneven = abs(across) + abs(down) > LEAST_FALLOFF
+    return np.exp(-(across * position + down * position[:, None]) * uneven).astype(np.float32)
+
+
+def _band_gains(seen: np.ndarray, target: np.ndarray, freedom: Freedom) -> np.ndarray:
+    """Return [2, BANDS] logarithms, for luma and for chroma."""
+    power, change = np.exp(2 * seen[3:]).reshape(2, BANDS), (target - seen)[3:].reshape(2, BANDS)
+    contrast = change[0, COARSE].mean()
+    shape = change - contrast
+    if freedom != "sharpen":
+        # What the finest band has gained is white noise, and every other band has gained as much.
+        noise = power[:, -1:] * -np.expm1(2 * np.minimum(shape[:, -1:], 0))
+        shape = shape.clip(np.log(np.maximum(1 - noise / power, 1e-6)) / 2, 0)
+    shape = np.minimum(np.minimum(shape, SUPPRESSION * shape), np.log(MAX_BOOST))
+    return shape if freedom == "denoise" else shape + contrast

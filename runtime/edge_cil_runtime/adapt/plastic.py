@@ -8,8 +8,9 @@ from functools import partial
 import numpy as np
 
 from edge_cil_runtime.adapt.base import Adaptation, Context
-from edge_cil_runtime.adapt.sidepath import SidePath
+from edge_cil_runtime.adapt.gradients import TrainableNetwork
 from edge_cil_runtime.adapt.student import Student
+from edge_cil_runtime.adapt.worker import Worker
 from edge_cil_runtime.classify.classifier import Answer, Classifier
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.settings import PlasticSettings
@@ -18,14 +19,20 @@ from edge_cil_runtime.snapshot import Sample, Snapshot
 
 class _Plastic(Adaptation):
     def __init__(self, context: Context, snapshot: Snapshot, settings: PlasticSettings) -> None:
-        super().__init__(context)
+        self._worker = Worker(context.live, low_priority=True)
+        super().__init__(context, self._worker)
         self._settings = settings
         self._recent: deque[np.ndarray] = deque(maxlen=settings.batch)
         self._load(snapshot.classifier)
 
     def _load(self, classifier: Classifier) -> None:
-        self._side = SidePath(self._context.store, classifier, self._context.stop)
-        self._student = Student(self._side, self._settings)
+        self._network = TrainableNetwork(self._context.store, classifier, self._context.stop)
+        kind = Student
+        if self._settings.sar:
+            from edge_cil_runtime.adapt.sar import SharpnessAwareStudent
+
+            kind = SharpnessAwareStudent
+        self._student = kind(self._network, self._settings)
         self._forget()
 
     def _activity(self) -> str:
@@ -35,18 +42,18 @@ class _Plastic(Adaptation):
         self._worker.abandon()
         self._recent.clear()
         self._norms: np.ndarray | None = None
-        self._afresh = True  # left to the next step, because one may be under way
+        self._reset_due = True  # left to the next step, because one may be under way
 
     def _step(self, pictures: np.ndarray, classifier: Classifier) -> tuple[np.ndarray | None, np.ndarray | None]:
         if len(classifier.names) < 2:
             return None, None
-        if self._afresh:
-            self._afresh = False
-            self._student.start_afresh()
+        if self._reset_due:
+            self._reset_due = False
+            self._student.reset_all()
         return self._student.adapt(pictures, classifier)
 
     def _prepare(self, snapshot: Snapshot, samples: Sequence[Sample]) -> Sequence[Sample]:
-        if snapshot.manifest.embedding_key != self._side.embedding_key:
+        if snapshot.manifest.embedding_key != self._network.embedding_key:
             self._load(snapshot.classifier)
         return [replace(sample, norms=self._norms) for sample in samples]
 
@@ -83,11 +90,12 @@ class DelayedPlastic(_Plastic):
     def _learn(self, snapshot: Snapshot, sample: Sample, answer: Answer) -> None:
         if self._frozen:
             return
+        self._worker.give_time(snapshot.queue.times)
         self._recent.append(sample.pixels)
         if len(self._recent) == self._settings.batch and not self._worker.busy:
             pictures = np.stack(self._recent)
             self._recent.clear()
-            self._worker.start(partial(self._step, pictures, snapshot.classifier), self._take_up)
+            self._worker.start(partial(self._step, pictures, snapshot.classifier), self._adopt)
 
-    def _take_up(self, published: tuple[np.ndarray | None, np.ndarray | None]) -> None:
+    def _adopt(self, published: tuple[np.ndarray | None, np.ndarray | None]) -> None:
         self._norms, _ = published

@@ -1,6 +1,8 @@
-"""When the continual mode steps LayerNorm, and the values that its steps have reached."""
+"""When the continual mode takes gradient steps on LayerNorm, and the values that they have reached."""
 
 import importlib
+from collections import Counter, deque
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -8,74 +10,103 @@ import numpy as np
 
 from edge_cil_runtime.adapt.base import Context
 from edge_cil_runtime.adapt.correction import Correction
-from edge_cil_runtime.adapt.memory import Memory, Sample
-from edge_cil_runtime.adapt.trial import PLAUSIBLE
+from edge_cil_runtime.adapt.search import PLAUSIBLE, Candidate, Frame
 from edge_cil_runtime.adapt.worker import Worker
 from edge_cil_runtime.backends import is_installed
 from edge_cil_runtime.classify.classifier import Classifier
+from edge_cil_runtime.events import Event
+from edge_cil_runtime.snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from edge_cil_runtime.adapt.sidepath import Learner, SidePath
+    from edge_cil_runtime.adapt.gradients import Learner, TrainableNetwork
 
 BATCH = 16
-VARIED = 10  # classes: with fewer, a step would pull one class apart or reinforce its errors
-LEARNABLE = 0.2  # a frame less familiar than this may be an unknown thing, and is never learned from
+VARIED = 10  # classes; with fewer, a step would split one class or reinforce its errors
+RECENT_FRAMES = 256  # the frames whose labels tell how varied the stream is
+KEPT_FRAMES = 64  # the frames that batches are drawn from, each of another class
+LEARNABLE = 0.1  # a frame that is less familiar than this may be an unknown thing, and is never learned from
 RECOVERED = 0.9  # the familiarity at which a step has nothing left to gain
-MAX_STEPS = 60  # for one drift; gains level off, and long runs only add risk
+MAX_STEPS = 57  # for one drift; gains level off, and long runs only add risk
+CHECK_EVERY = 8  # steps, from the first to the last
+MAX_LOSS = 0.1  # the familiarity that adapted values may cost before they are dropped
 
 
 class Steps:
-    def __init__(self, context: Context, worker: Worker) -> None:
+    def __init__(self, context: Context) -> None:
         self.available = is_installed("torch")
-        self._context, self._worker = context, worker
-        self._side: SidePath | None = None
+        self.worker = Worker(context.live, low_priority=True)
+        self._context = context
+        self._network: TrainableNetwork | None = None
         self.drop()
 
     def possible(self, classifier: Classifier) -> bool:
         return self.available and len(classifier.names) >= VARIED
 
-    def within_reach(self, memory: Memory) -> bool:
-        """Whether the stream is nearly varied enough, so that every frame is worth remembering."""
-        return self.norms is not None or memory.variety() > VARIED / 2
-
-    def drop(self, for_good: bool = False) -> None:
-        """Back to the stored values; `for_good`, with no more steps for this drift."""
-        self._worker.abandon()
-        self._learner: Learner | None = None
+    def drop(self) -> None:
+        """Return to the stored values."""
+        self.worker.abandon()
         self.norms: np.ndarray | None = None
-        self._taken, self._due = MAX_STEPS if for_good else 0, 0
+        self._learner: Learner | None = None
+        self._taken = 0
+        self.forget_frames()
 
-    def renew(self) -> None:
-        """The drift has changed, so values that have not been dropped may go further."""
-        if self.norms is not None:
-            self._taken = 0
+    def forget_frames(self) -> None:
+        self._labels: deque[int] = deque(maxlen=RECENT_FRAMES)
+        self._familiarities: deque[float] = deque(maxlen=KEPT_FRAMES)
+        self._newest: dict[int, np.ndarray] = {}  # each label's latest picture, from the oldest label
+        self._unused = 0  # frames since the last step
 
-    def take(self, memory: Memory, correction: Correction | None, classifier: Classifier, frame: int) -> bool:
-        """Start a step, if one is due and safe."""
-        if not self.available or self._worker.busy or frame < self._due or self._taken >= MAX_STEPS:
-            return False
-        if memory.variety() < VARIED or not PLAUSIBLE <= memory.familiarity() < RECOVERED:
-            return False
-        batch = memory.one_of_each(BATCH, LEARNABLE, np.random.default_rng(self._taken))
-        if len(batch) < VARIED:
-            return False
-        self._taken, self._due = self._taken + 1, frame + BATCH
-        self._worker.start(partial(self._step, self._learner, batch, correction, classifier), self._take_up)
-        return True
+    def remember(self, corrected: np.ndarray, label: int, familiarity: float) -> None:
+        self._labels.append(label)
+        self._familiarities.append(familiarity)
+        self._unused += 1
+        if familiarity >= LEARNABLE:
+            others = [item for item in self._newest.items() if item[0] != label]
+            self._newest = dict([*others, (label, corrected)][-KEPT_FRAMES:])
 
-    def side_path(self, classifier: Classifier) -> "SidePath":
-        if self._side is None or self._side.embedding_key != classifier.manifest.embedding_key:
-            sidepath = importlib.import_module("edge_cil_runtime.adapt.sidepath")
-            self._side = sidepath.SidePath(self._context.store, classifier, self._context.stop)
-        return self._side
+    def start_if_due(self, snapshot: Snapshot, frames: Sequence[Frame], correction: Correction | None) -> None:
+        """Start a step if one is due and safe. `frames` are what its values are checked on."""
+        if not self.available or self.worker.busy or self._unused < BATCH or self._taken >= MAX_STEPS:
+            return
+        varied = min(_effective_classes(self._labels), len(self._newest)) >= VARIED
+        if varied and PLAUSIBLE <= np.mean(self._familiarities) < RECOVERED:
+            pictures = list(self._newest.values())
+            batch = np.stack(
+                [pictures[row] for row in np.random.default_rng(self._taken).permutation(len(pictures))[:BATCH]]
+            )
+            check = partial(Candidate, snapshot, frames, correction) if self._taken % CHECK_EVERY == 0 else None
+            self._taken, self._unused = self._taken + 1, 0
+            self.worker.start(partial(self._step, self._learner, batch, snapshot.classifier, check), self._adopt)
+
+    def network(self, classifier: Classifier) -> "TrainableNetwork":
+        if self._network is None or self._network.embedding_key != classifier.manifest.embedding_key:
+            gradients = importlib.import_module("edge_cil_runtime.adapt.gradients")
+            self._network = gradients.TrainableNetwork(self._context.store, classifier, self._context.stop)
+        return self._network
 
     def _step(
-        self, learner: "Learner | None", batch: list[Sample], correction: Correction | None, classifier: Classifier
-    ) -> tuple["Learner", np.ndarray]:
-        """On the side-path's thread."""
-        learner = learner or self.side_path(classifier).learner()
-        pictures = np.stack([correction(sample.pixels) if correction else sample.pixels for sample in batch])
-        return learner, learner.step(pictures, classifier)
+        self, learner: "Learner | None", batch: np.ndarray, classifier: Classifier, check: "partial[Candidate] | None"
+    ) -> tuple["Learner", np.ndarray | None]:
+        """On the worker's thread. The values are None if they failed their check."""
+        learner = learner or self.network(classifier).learner()
+        norms = learner.step(batch, classifier)
+        return learner, None if check and _is_worse(check(norms), check(None)) else norms
 
-    def _take_up(self, result: tuple["Learner", np.ndarray]) -> None:
+    def _adopt(self, result: tuple["Learner", np.ndarray | None]) -> None:
         self._learner, self.norms = result
+        if self.norms is None:
+            self._taken = MAX_STEPS
+            message = "the adapted LayerNorm values failed their check, so the stored ones are in use again"
+            self._context.emit(Event("adaptation_rolled_back", message))
+
+
+def _effective_classes(labels: Sequence[int]) -> float:
+    """Return the number of equally common classes that would be as varied as these labels."""
+    fractions = np.array(list(Counter(labels).values())) / len(labels)
+    return float(np.exp(-(fractions * np.log(fractions)).sum()))
+
+
+def _is_worse(adapted: Candidate, stored: Candidate) -> bool:
+    """Whether adapted values make the frames less familiar, or collapse their predictions into few classes."""
+    collapsed = 2 * len(set(adapted.labels())) < len(set(stored.labels()))
+    return collapsed or adapted.familiarity() < stored.familiarity() - MAX_LOSS

@@ -1,20 +1,24 @@
-"""Where adaptation's slow work runs: in line for a file, and in spare time beside a live stream."""
+"""Where adaptation's slow work runs: in line for a file, so that runs repeat, and on a thread beside a camera."""
 
 import os
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
+from edge_cil_runtime.inference import PassTimes
+
 NICENESS = 15
+PAUSE = 0.25  # of a pass; a camera pauses this long after each frame while a job of low priority runs
 
 
 class Worker:
-    """One job at a time. Its result is applied by `collect`, on the loop's thread, between frames."""
+    """Runs one job at a time. `collect` hands its result over, on the pipeline's thread and between frames."""
 
-    def __init__(self, background: bool) -> None:
-        self._pool = ThreadPoolExecutor(1, "side-path", _step_aside) if background else None
+    def __init__(self, background: bool, low_priority: bool = False) -> None:
+        initializer = _lower_priority if low_priority else None
+        self._pool = ThreadPoolExecutor(1, "adaptation", initializer) if background else None
         self._job: tuple[Future[Any], Callable[[Any], None] | None] | None = None
 
     @property
@@ -30,9 +34,13 @@ class Worker:
     def collect(self) -> None:
         if self._job and self._job[0].done():
             (future, then), self._job = self._job, None
-            result = future.result()
             if then:
-                then(result)
+                then(future.result())
+
+    def give_time(self, times: PassTimes) -> None:
+        """Pause the calling camera, which would otherwise leave a job of low priority no time on the cores."""
+        if self._job:
+            wait([self._job[0]], PAUSE * times.typical)
 
     def abandon(self) -> None:
         """Let the running job end, and drop its result."""
@@ -43,7 +51,7 @@ class Worker:
             self._pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _step_aside() -> None:
-    if sys.platform == "linux":  # where a priority belongs to a thread, and passes to torch's threads under it
+def _lower_priority() -> None:
+    if sys.platform == "linux":  # there, each thread has its own priority, and torch's threads inherit this one's
         thread = threading.get_native_id()
         os.setpriority(os.PRIO_PROCESS, thread, max(NICENESS, os.getpriority(os.PRIO_PROCESS, thread)))

@@ -1,4 +1,4 @@
-"""How a picture looks, whatever it shows: its colour, and how much detail it has at each scale.
+"""Image statistics: a picture's mean colour, and how much detail it has at each scale.
 
 Light, contrast, noise and blur each move these few numbers in their own way, and far more than a change of class does.
 """
@@ -13,44 +13,40 @@ from edge_cil_runtime.classify.heads import project
 
 BAND_EDGES = np.array([1.5, 3, 6, 10, 16, 24, 34, 48, 68, 96]) / 224  # cycles a pixel
 BANDS = len(BAND_EDGES) + 1
+COARSE = slice(1, 4)  # the bands that neither noise nor blur reaches, which therefore measure contrast
 LOOK_SIZE = 3 + 2 * BANDS
 ROUNDING_POWER = 0.05  # what rounding to 8 bits leaves in every band
+LEAST_LIMIT = 7.0
 PRIOR_PHOTOS, PRIOR_SPREAD, LEAST_SPREAD = 5, 0.25, 0.05
-LEAST_LIMIT = 7.0  # in deviations; chance alone rarely takes LOOK_SIZE numbers further
 
 
-def to_planes(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean of each colour [3], and the rest as luma and two chroma planes [3, size, size]."""
-    colours = np.array(pixels.transpose(2, 0, 1), np.float32, order="C")
-    means = colours.mean((1, 2))
-    red, green, blue = colours - means[:, None, None]
-    return means, np.stack([(red + green + blue) * 3**-0.5, (red - blue) * 2**-0.5, (red - 2 * green + blue) * 6**-0.5])
-
-
-def from_planes(means: np.ndarray, planes: np.ndarray) -> np.ndarray:
-    luma, first, second = planes[0] * 3**-0.5, planes[1] * 2**-0.5, planes[2] * 6**-0.5
-    colours = np.stack([luma + first + second, luma - 2 * second, luma - first + second])
-    colours += means.astype(np.float32)[:, None, None] + 0.5
-    return np.ascontiguousarray(colours.clip(0, 255).astype(np.uint8).transpose(1, 2, 0))
+def to_planes(pixels: np.ndarray) -> np.ndarray:
+    """Copy [size, size, 3] pixels to [3, size, size] floats."""
+    return np.array(pixels.transpose(2, 0, 1), np.float32, order="C")
 
 
 def frequencies(size: int) -> np.ndarray:
-    """Of each element of a real 2-D transform, in cycles a pixel."""
+    """Return the frequency of each element of a real 2-D transform, in cycles a pixel."""
     return np.hypot(np.fft.fftfreq(size)[:, None], np.fft.rfftfreq(size))
 
 
 def look_of(pixels: np.ndarray) -> np.ndarray:
-    """[LOOK_SIZE] logarithms: the mean of each colour, then the amplitude of each band in luma, then in chroma."""
-    means, planes = to_planes(pixels)
-    window, bands, counts = _measuring(len(pixels))
-    spectrum = np.fft.rfft2(planes * window, norm="ortho")
-    luma, first, second = (spectrum.real**2 + spectrum.imag**2).reshape(3, -1)
-    power = np.concatenate([np.bincount(bands, plane, BANDS) / counts for plane in (luma, (first + second) / 2)])
+    """Return [LOOK_SIZE] logarithms: each colour's mean, then each band's amplitude in luma, and then in chroma."""
+    window, bands, counts = _window_and_bands(len(pixels))
+    planes = to_planes(pixels)
+    means = planes.mean((1, 2))
+    planes -= means[:, None, None]
+    planes *= window
+    spectrum = np.fft.rfft2(planes, norm="ortho")
+    grey = spectrum.sum(0) * (1 / 3)
+    spectrum -= grey
+    luma, chroma = 3 * np.abs(grey) ** 2, (np.abs(spectrum) ** 2).sum(0) / 2
+    power = np.concatenate([np.bincount(bands, plane.ravel(), BANDS) / counts for plane in (luma, chroma)])
     return np.concatenate([np.log(means + 1), np.log(power + ROUNDING_POWER) / 2]).astype(np.float32)
 
 
 @cache
-def _measuring(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _window_and_bands(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     taper = np.sin(np.pi * np.arange(size) / size).astype(np.float32)  # or the picture's edges would count as detail
     bands = np.searchsorted(BAND_EDGES, frequencies(size)).ravel()
     return np.outer(taper, taper), bands, np.maximum(np.bincount(bands, minlength=BANDS), 1)
@@ -58,22 +54,16 @@ def _measuring(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 @dataclass(frozen=True)
 class Looks:
-    """The looks of the training photos."""
+    """The image statistics of the training photos."""
 
     means: np.ndarray  # [classes, LOOK_SIZE]
-    whitening: np.ndarray
+    whitening: np.ndarray  # [LOOK_SIZE, LOOK_SIZE], of the variation within a class
     limit: np.ndarray  # the distance from a class's mean that nearly all of its photos stay within
 
-    def distance(self, look: np.ndarray, other: np.ndarray) -> float:
-        return float(np.linalg.norm(project(look - other, self.whitening)))
-
     def progress(self, look: np.ndarray, start: np.ndarray, end: np.ndarray) -> float:
-        """How far a look lies along the way from one to another, as a share of that way."""
+        """Return how far `look` lies along the way from `start` to `end`, as a fraction of that way."""
         gone, way = (project(one - start, self.whitening) for one in (look, end))
         return float(gone @ way / (way @ way + 1e-12))
-
-    def is_unusual(self, look: np.ndarray, label: int) -> bool:
-        return self.distance(look, self.means[label]) > float(self.limit)
 
 
 def fit_looks(looks: np.ndarray, labels: np.ndarray) -> Looks:

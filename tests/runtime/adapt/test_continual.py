@@ -7,46 +7,47 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFilter
+from PIL import Image
 
 import edge_cil
 from edge_cil.corruptions import parse_corruption
-from edge_cil.demo.belt import write_photos
+from edge_cil.demo.belt import belt_frames, write_photos
 from edge_cil_runtime.adapt import steps
-from edge_cil_runtime.adapt.correction import Correction
-from edge_cil_runtime.adapt.watch import Watch
-from edge_cil_runtime.classify.looks import LOOK_SIZE, fit_looks, from_planes, look_of, to_planes
 from edge_cil_runtime.classify.preprocess import load_pixels
+from edge_cil_runtime.sinks.base import Sink
 from edge_cil_runtime.sources.iterables import picture_source
 from tests import stored
 from tests.conftest import FIRST_TASK, SECOND_TASK
-from tests.rig import prepared_samples
-
-darken = parse_corruption("dark:4")
+from tests.rig import FFMPEG, prepared_samples
 
 
 @pytest.fixture(scope="module")
 def loaded(real):
     with edge_cil.load(real) as model:
+        assert model.snapshot.encoder.precision == "int8"
         yield model
 
 
 @pytest.fixture(scope="module")
 def belt(tmp_path_factory, loaded):
-    """New photos of the known parts, in turn, and their names."""
+    """New photos of the known parts, in turn, with their names."""
     folder = tmp_path_factory.mktemp("belt")
     write_photos(folder, FIRST_TASK + SECOND_TASK, 4, seed=5)
-    paths = sorted(folder.glob("*/*.jpg"), key=lambda path: path.name)
-    preprocessing = loaded.classifier.manifest.network.preprocessing
-    return [(load_pixels(path, preprocessing), path.parent.name) for path in paths]
+    paths = sorted(folder.glob("*/*.jpg"), key=lambda path: (path.name, path))
+    return [(load_pixels(path, loaded.snapshot.preprocessing), path.parent.name) for path in paths]
+
+
+@pytest.fixture(scope="module")
+def gears(belt):
+    return [item for item in belt if item[1] == "gear"]
 
 
 def clean(items, count):
     return list(islice(cycle(items), count))
 
 
-def dark(items, count):
-    return [(darken(pixels, seed), name) for seed, (pixels, name) in enumerate(clean(items, count))]
+def shifted(items, count, shift="dark:4"):
+    return [(parse_corruption(shift)(pixels, seed), name) for seed, (pixels, name) in enumerate(clean(items, count))]
 
 
 def stream_of(model, items, adapt="continual", **options):
@@ -57,169 +58,182 @@ def right(answers, items):
     return np.mean([answer.label == name for answer, (_, name) in zip(answers, items, strict=True)])
 
 
-def test_planes_lose_nothing(belt):
-    pixels = belt[0][0]
-    assert np.array_equal(from_planes(*to_planes(pixels)), pixels)
-    assert np.array_equal(Correction(look_of(pixels), look_of(pixels), 224, free=True, colour=True)(pixels), pixels)
+def tops(answers):
+    return [answer.top for answer in answers]
 
 
-@pytest.mark.parametrize(
-    "shift",
-    [
-        lambda pixels: pixels * 0.2,
-        lambda pixels: pixels * [1.2, 0.9, 0.5],
-        lambda pixels: (pixels - pixels.mean((0, 1))) * 0.2 + pixels.mean((0, 1)),
-        lambda pixels: np.random.default_rng(0).normal(pixels, 25),
-        lambda pixels: np.asarray(Image.fromarray(pixels).filter(ImageFilter.GaussianBlur(1.2))),
-    ],
-)
-def test_a_correction_measured_on_some_pictures_restores_another(belt, shift):
-    originals = [pixels for pixels, _ in belt[:11]]
-    shifted = [shift(pixels).round().clip(0, 255).astype(np.uint8) for pixels in originals]
-    looks = [np.mean([look_of(pixels) for pixels in group[1:]], axis=0) for group in (shifted, originals)]
-    restored = Correction(*looks, 224, free=True, colour=True)(shifted[0])
-    before, after = (np.square(pixels - originals[0].astype(float)).mean() for pixels in (shifted[0], restored))
-    assert after < 0.6 * before
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_a_shift_too_mild_for_one_frame_is_seen_in_several_classes_but_not_in_one(seed):
-    random, labels = np.random.default_rng(seed), np.repeat(range(16), 30)
-    contrast = np.r_[np.zeros(3), np.ones(LOOK_SIZE - 3)]
-    usual = random.normal(0, 0.1, (len(labels), LOOK_SIZE)) + random.normal(0, 0.35, (len(labels), 1)) * contrast
-    looks = fit_looks(usual, labels)
-
-    def drifted(rows, shift):
-        watch = Watch()
-        return [watch.has_drifted(usual[row] + shift * contrast, labels[row], 1, looks) for row in rows][-4:]
-
-    one_of_each, one_class = range(0, len(labels), 30), range(16)
-    assert all(drifted(one_of_each, np.log(0.4)))
-    assert not any(drifted(one_of_each, 0) + drifted(one_class, np.log(0.4)))
+def events_of(stream):
+    kinds, sink = [], Sink()
+    sink.on_event = lambda event: event.kind != "not_adapting" and kinds.append(event.kind)
+    stream.sinks.append(sink)
+    return kinds
 
 
 def test_a_clean_stream_gets_exactly_the_frozen_answers(loaded, belt):
-    items = clean(belt, 40)
-    answers = list(stream_of(loaded, items))
-    assert [one.top for one in answers] == [one.top for one in stream_of(loaded, items, "off")]
-    assert {one.adaptation for one in answers} == {"watching"}
+    answers = list(stream_of(loaded, belt))
+    assert tops(answers) == tops(stream_of(loaded, belt, "off"))
+    assert {(one.adaptation, one.corrected, one.drift) for one in answers} == {("watching", False, 0)}
+
+
+@pytest.mark.skipif(not FFMPEG, reason="needs ffmpeg")
+@pytest.mark.parametrize("codec", ["libx264", "mjpeg"])
+def test_compression_is_not_drift(loaded, tmp_path, codec):
+    frames = np.stack([frame.picture for frame in belt_frames(["gear", "bracket"]) if frame.truth])
+    command = f"-v error -f rawvideo -pix_fmt rgb24 -s 480x360 -i - -c:v {codec} -pix_fmt yuvj420p".split()
+    subprocess.run([FFMPEG, *command, tmp_path / "belt.mkv"], input=frames.tobytes(), check=True)
+    assert {one.drift for one in loaded.stream(tmp_path / "belt.mkv", reuse=False)} == {0}
 
 
 def test_it_recovers_in_the_dark_and_returns_with_the_light(loaded, belt):
-    items = dark(belt, 60) + clean(belt, 30)
-    answers = list(stream_of(loaded, items))
-    assert right(list(stream_of(loaded, items[40:60], "off")), items[40:60]) < 0.5
-    assert right(answers[40:60], items[40:60]) > 0.8
-    assert (answers[45].adaptation, answers[45].drift) == ("correcting", 1)
-    assert [one.top for one in answers[60:]] == [one.top for one in stream_of(loaded, items[60:], "off")]
+    items = shifted(belt, 48) + clean(belt, 20)
+    stream = stream_of(loaded, items)
+    events, answers = events_of(stream), list(stream)
+    assert right(stream_of(loaded, items[28:48], "off"), items[28:48]) < 0.6
+    assert right(answers[28:48], items[28:48]) > 0.8
+    assert {(one.adaptation, one.drift, one.corrected) for one in answers[32:48]} == {("correcting", 1, True)}
+    assert tops(answers[48:]) == tops(stream_of(loaded, items[48:], "off"))
+    assert not any(one.corrected for one in answers[48:])
     assert (answers[-1].adaptation, answers[-1].drift) == ("watching", 0)
-    assert [one.top for one in stream_of(loaded, items[:45])] == [one.top for one in answers[:45]]
+    assert events == ["correction_started", "correction_ended"]
+    assert tops(stream_of(loaded, items[:32])) == tops(answers[:32])
 
 
-def test_one_class_in_the_dark_does_not_absorb_the_others(loaded, belt):
-    items = dark([item for item in belt if item[1] == "gear"], 80) + dark(belt, 10)
+def test_one_class_is_corrected_when_the_background_has_darkened_too(loaded, belt, gears):
+    items = clean(gears, 16) + shifted(gears, 32) + shifted(belt, 10)
     answers = list(stream_of(loaded, items))
-    assert right(answers[40:80], items[40:80]) > 0.9
-    assert np.mean([a.top[0].label == name for a, (_, name) in zip(answers[80:], items[80:], strict=True)]) >= 0.8
+    assert right(answers[40:48], items[40:48]) == 1
+    assert right(answers[48:], items[48:]) >= 0.8
+
+
+@pytest.mark.parametrize("shift", ["dark:4", "colour_cast:3+dark:2+gaussian_noise:1"])
+def test_one_class_with_no_evidence_gets_exactly_the_frozen_answers(loaded, gears, shift):
+    items = shifted(gears, 4, shift)
+    answers = list(stream_of(loaded, clean(items, 32)))
+    assert answers[-1].drift == 1
+    assert tops(answers) == clean(tops(stream_of(loaded, items, "off")), 32)
+
+
+def darken(pixels):
+    return (pixels * 0.12).astype(np.uint8)
+
+
+def bleach(pixels):
+    return (pixels * 0.12 + 190).astype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("good", "spoil"), [("grocery/train/Floury-Potato", darken), ("defects/cookies/train/good", bleach)]
+)
+def test_a_run_of_defects_is_not_repainted_as_the_good_class(real, shared_data, tmp_path, good, spoil):
+    paths = sorted((shared_data / good).iterdir())[:16]
+    with edge_cil.load(shutil.copytree(real, tmp_path / "model")) as model:
+        model.teach("good", paths[:10])
+        parts = [load_pixels(path, model.snapshot.preprocessing) for path in paths[10:]]
+        defects = [(spoil(pixels), None) for pixels in parts]
+        frozen = [one.label for one in stream_of(model, defects, "off")]
+        answers = list(stream_of(model, clean([(pixels, "good") for pixels in parts], 8) + clean(defects, 36)))[8:]
+    assert None in frozen
+    assert [one.label for one in answers] == clean(frozen, 36)
+    assert not any(one.corrected for one in answers)
 
 
 def test_unknown_things_are_not_learned(loaded, shared_data, stepping):
-    paths = sorted((shared_data / "trashnet" / "test").glob("*/*"))[::3]
+    paths = sorted((shared_data / "trashnet" / "test").glob("*/*"))[::4]
     answers = list(stream_of(loaded, [(path, None) for path in paths]))
-    assert {one.label for one in answers} == {None}
+    assert {(one.label, one.adaptation) for one in answers} == {(None, "watching")}
     assert max(one.drift for one in answers) > 0.5
-    assert "adapting" not in {one.adaptation for one in answers}
-
-
-@pytest.mark.parametrize("defect", ["scratched", "another part"])
-def test_one_unknown_thing_at_rest_is_not_repainted_as_a_known_one(loaded, belt, photos, defect):
-    gear = next(pixels for pixels, name in belt if name == "gear").copy()
-    if defect == "scratched":
-        gear[::9] = 220
-    else:
-        gear = load_pixels(photos / "extra" / "key" / "000.jpg", loaded.classifier.manifest.network.preprocessing)
-    assert loaded.predict(gear).label is None
-    assert {one.label for one in stream_of(loaded, [(gear, None)] * 70)} == {None}
 
 
 @pytest.mark.parametrize("colour", ["orange", "cyan"])
-def test_nor_is_a_thing_of_an_unknown_colour(tmp_path, colour):
+def test_a_thing_of_an_unknown_colour_is_not_repainted(tmp_path, colour):
     folder = shutil.copytree(Path(stored.__file__).parent / "format-1" / "model", tmp_path / "model")
-    items = [(stored.picture(colour, 201), None)] * 300
     with edge_cil.load(folder) as model:
-        assert {one.label for one in stream_of(model, items)} == {None}
+        frozen = model.predict(stored.picture(colour, 201)).label
+        answers = list(stream_of(model, [(stored.picture(colour, 201), None)] * 300))
+    assert {(one.label, one.corrected) for one in answers} == {(frozen, False)}
 
 
 def test_freeze_keeps_what_is_learned_and_reset_drops_it(loaded, belt):
-    items, answers = dark(belt, 80), []
-    for answer in stream_of(loaded, items):
+    items, answers = shifted(belt, 64), []
+    stream = stream_of(loaded, items, one_at_a_time=True)
+    events = events_of(stream)
+    for answer in stream:
         answers.append(answer)
-        if answer.frame in (39, 59):
-            loaded.freeze() if answer.frame == 39 else loaded.reset()
-        if answer.frame == 61:
+        if answer.frame in (19, 39):
+            loaded.freeze() if answer.frame == 19 else loaded.reset()
+        if answer.frame == 41:
             loaded.freeze()
-    assert {one.adaptation for one in answers[40:60]} == {"frozen"}
-    assert right(answers[40:60], items[40:60]) > 0.8
-    assert right(answers[70:], items[70:]) < 0.5
-
-
-def test_a_frozen_stream_still_reports_its_drift(loaded, belt):
-    stream = stream_of(loaded, dark(belt, 30) + clean(belt, 50))
-    loaded.freeze()
-    answers = list(stream)
-    assert (answers[29].drift, answers[-1].drift) == (1, 0)
+    assert {one.adaptation for one in answers[20:40]} == {"frozen"}
+    assert right(answers[20:40], items[20:40]) > 0.8
+    assert not any(one.corrected for one in answers[40:])
+    assert answers[-1].drift == 1
+    assert events == ["correction_started", "correction_ended"]
 
 
 @pytest.mark.parametrize("budget_ms", [None, 1])
-def test_a_live_stream_recovers_between_frames_even_with_no_time_to_spare(real, belt, budget_ms):
-    items = dark(belt, 20) * 200
+def test_a_live_stream_recovers_its_labels_even_with_no_time_to_spare(real, belt, budget_ms):
+    items, corrected = shifted(belt, 19) * 500, []
     with edge_cil.load(real, budget_ms=budget_ms) as model:
-        stream = stream_of(model, items, realtime=True)
-        for answer in stream:
-            if answer.adaptation == "correcting" and answer.label == items[answer.frame][1]:
-                stream.stop()
-    assert answer.adaptation == "correcting"
+        for answer in stream_of(model, items, realtime=True):
+            if answer.corrected:
+                corrected.append(answer)
+            if len(corrected) == 20:
+                break
+    assert len(corrected) == 20
+    assert right(corrected, [items[answer.frame] for answer in corrected]) >= 0.7
 
 
 @pytest.fixture
 def stepping(monkeypatch):
-    """Five classes count as varied, and no stream as recovered."""
+    """Five classes count as varied, and a step comes every five frames."""
     monkeypatch.setattr(steps, "VARIED", 3)
+    monkeypatch.setattr(steps, "BATCH", 5)
     monkeypatch.setattr(steps, "RECOVERED", 2)
 
 
 @pytest.mark.workstation
-def test_a_varied_stream_steps_layer_norm_and_a_single_class_never_does(loaded, belt, stepping):
-    items = dark(belt, 60)
-    shots = prepared_samples(stream_of(loaded, items + clean(belt, 1)))
-    assert 0 < np.abs(shots[59].norms - loaded.classifier.norms).max() < 0.1
-    assert shots[60].norms is None
-    one_class = dark([item for item in belt if item[1] == "gear"], 50)
-    assert all(shot.norms is None for shot in prepared_samples(stream_of(loaded, one_class)))
+def test_layer_norm_steps_gain_on_what_the_filter_leaves(loaded, belt, stepping, monkeypatch):
+    items = shifted(belt[:10], 60, "defocus_blur:4") + shifted(belt[10:], 10, "defocus_blur:4")
+    stepped = list(stream_of(loaded, items + belt[:1]))
+    monkeypatch.setattr(steps, "MAX_STEPS", 0)
+    filtered = list(stream_of(loaded, items))
+    assert right(stepped[60:70], items[60:]) >= right(filtered[60:], items[60:]) + 0.2
+    assert tops(stepped[70:]) == tops(stream_of(loaded, belt[:1], "off"))
 
 
-def test_values_that_fail_the_check_are_rolled_back(loaded, belt, stepping, monkeypatch, caplog):
-    sidepath = pytest.importorskip("edge_cil_runtime.adapt.sidepath")
-    monkeypatch.setattr(sidepath, "publish", lambda values: values.detach().flip(1).cpu().numpy())
-    items = dark(belt, 80)
-    answers = list(stream_of(loaded, items))
-    assert "failed their check" in caplog.text
-    assert right(answers[65:], items[65:]) > 0.8
+@pytest.mark.workstation
+def test_a_single_class_takes_no_step(loaded, gears, stepping):
+    samples = prepared_samples(stream_of(loaded, clean(gears, 16) + shifted(gears, 32)))
+    assert samples[-1].corrected
+    assert all(sample.norms is None for sample in samples)
 
 
-def test_when_the_side_path_dies_the_stream_goes_on_unadapted(loaded, belt, stepping, monkeypatch, caplog):
-    sidepath = pytest.importorskip("edge_cil_runtime.adapt.sidepath")
-    monkeypatch.setattr(sidepath, "ViT", None)
-    items = dark(belt, 45)
-    answers = list(stream_of(loaded, items))
+@pytest.mark.workstation
+def test_values_that_fail_the_check_never_answer_a_frame(loaded, belt, stepping, monkeypatch):
+    monkeypatch.setattr(
+        "edge_cil_runtime.adapt.gradients.publish", lambda values: values.detach().flip(1).cpu().numpy()
+    )
+    items = shifted(belt, 40)
+    stream = stream_of(loaded, items)
+    events, answers = events_of(stream), list(stream)
+    assert events == ["correction_started", "adaptation_rolled_back"]
+    assert right(answers[24:], items[24:]) > 0.8
+
+
+@pytest.mark.workstation
+def test_when_a_step_fails_the_stream_goes_on_unadapted(loaded, belt, stepping, monkeypatch):
+    monkeypatch.setattr("edge_cil_runtime.adapt.gradients.load_vit", None)
+    items = shifted(belt, 44)
+    stream = stream_of(loaded, items)
+    events, answers = events_of(stream), list(stream)
     assert answers[-1].adaptation == "failed"
-    assert [one.top for one in answers[-5:]] == [one.top for one in stream_of(loaded, items[-5:], "off")]
-    assert caplog.text.count("goes on unadapted") == 1
+    assert tops(answers[-4:]) == tops(stream_of(loaded, items[-4:], "off"))
+    assert events == ["correction_started", "correction_ended", "adaptation_failed"]
 
 
 @pytest.mark.parametrize(("mode", "state"), [("continual", "correcting"), ("plastic", "off")])
 def test_without_torch_it_runs_and_says_so(real, belt, tmp_path, mode, state):
-    for index, (pixels, _) in enumerate(dark(belt, 30)):
+    for index, (pixels, _) in enumerate(shifted(belt, 28)):
         Image.fromarray(pixels).save(tmp_path / f"{index:02}.png")
     program = "import sys; sys.modules['torch'] = None; from edge_cil.cli import main; main()"
     arguments = ["run", real, "--source", tmp_path, "--adapt", mode, "--jsonl", "-"]

@@ -1,13 +1,16 @@
 import numpy as np
 import pytest
-import torch
 
 import edge_cil
 from edge_cil import EdgeCilError, PlasticSettings
-from edge_cil_runtime.adapt.sidepath import SidePath
-from edge_cil_runtime.adapt.student import Student
 from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.sinks.base import Sink
+
+pytestmark = pytest.mark.workstation
+torch = pytest.importorskip("torch")
+
+from edge_cil_runtime.adapt.gradients import TrainableNetwork  # noqa: E402
+from edge_cil_runtime.adapt.student import Student  # noqa: E402
 
 QUICK = {"views": 2, "batch": 4, "temperature": 4.0}
 
@@ -25,25 +28,25 @@ def pictures(loaded, photos):
 
 
 def student_of(model, micro_batch=64, **settings):
-    side = SidePath(model.store, model.classifier)
-    side.micro_batch = micro_batch
-    return side, Student(side, PlasticSettings(**{**QUICK, **settings}))
+    network = TrainableNetwork(model.store, model.classifier)
+    network.micro_batch = micro_batch
+    return network, Student(network, PlasticSettings(**{**QUICK, **settings}))
 
 
 @pytest.mark.parametrize("micro_batch", [1, 2, 64])
 def test_the_gradient_is_that_of_the_papers_equations(loaded, pictures, micro_batch):
-    side, student = student_of(loaded, micro_batch, views=3, momentum=0.5, lr=1.0)
-    head = side.head(loaded.classifier)
+    network, student = student_of(loaded, micro_batch, views=3, momentum=0.5, lr=1.0)
+    head = network.head(loaded.classifier)
     first, _ = student.adapt(pictures, loaded.classifier)  # moves the teacher off the stored values
-    teacher = 0.5 * side.stored + 0.5 * side.tensor(first)  # equation 5
+    teacher = 0.5 * network.stored + 0.5 * network.tensor(first)  # equation 5
     student.reset()
     views = student.views(pictures)
     student.accumulate(views, head)
 
     def probabilities(view, norms):
-        return (head.logits(side.vit(view[None], norms))[0] / QUICK["temperature"]).softmax(0)
+        return (head.logits(network.vit(view[None], norms))[0] / QUICK["temperature"]).softmax(0)
 
-    norms, entropies, divergences = side.stored.clone().requires_grad_(), 0, 0
+    norms, entropies, divergences = network.stored.clone().requires_grad_(), 0, 0
     for image in views:
         marginal = sum(probabilities(view, norms) for view in image) / len(image)  # equation 1
         entropies = entropies - sum(p * p.log() for p in marginal)  # equation 2
@@ -69,9 +72,9 @@ def test_a_reset_leaves_nothing_of_the_batch_before(loaded, pictures):
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino", "torch"])
 def test_after_a_hand_over_the_engine_agrees_with_torch(exported, pictures, backend):
     with edge_cil.load(exported, backend=backend) as model:
-        side, student = student_of(model, lr=0.5)
+        network, student = student_of(model, lr=0.5)
         norms, _ = student.adapt(pictures, model.classifier)
-        expected = side.vit(side.tensor(pictures[:1]), side.tensor(norms))[0].cpu().numpy()
+        expected = network.vit(network.tensor(pictures[:1]), network.tensor(norms))[0].cpu().numpy()
         adapted, stored = (model.snapshot.embed(pictures[:1], norms=one) for one in (norms, model.classifier.norms))
         error = np.linalg.norm(adapted - expected)
         assert error < 0.01 * np.linalg.norm(expected)

@@ -1,4 +1,4 @@
-"""The autograd copy of the network that adaptation steps run on, beside the engine."""
+"""A torch copy of the network, on which adaptation computes gradients while the engine answers frames."""
 
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
@@ -23,11 +23,11 @@ CONTINUAL_SCALE = 30.0
 MAX_GRADIENT = 5.0
 
 
-class SidePath:
-    """Always fp32. Its values reach the engine only through `publish`."""
+class TrainableNetwork:
+    """It always runs in fp32. Its values reach the engine only through `publish`."""
 
-    def __init__(self, store: Store, classifier: Classifier, closed: Event | None = None) -> None:
-        self.embedding_key, self._closed = classifier.manifest.embedding_key, closed or Event()
+    def __init__(self, store: Store, classifier: Classifier, stop: Event | None = None) -> None:
+        self.embedding_key, self._stop = classifier.manifest.embedding_key, stop or Event()
         self.vit = load_vit(store, classifier.manifest.network)
         self.device = self.vit.mean.device
         self.stored = self.tensor(classifier.norms)
@@ -58,7 +58,7 @@ class SidePath:
 
     def embed(self, pixels: Tensor, norms: Tensor) -> Tensor:
         """Only one micro-batch's activations are held; the others are computed again in the backward pass."""
-        if self._closed.is_set():
+        if self._stop.is_set():
             raise CancelledError
         *earlier, last = pixels.split(self.micro_batch)
         parts = [checkpoint(self.vit, part, norms, self.adapter, use_reentrant=False) for part in earlier]
@@ -66,7 +66,7 @@ class SidePath:
 
 
 def publish(values: Tensor) -> np.ndarray:
-    """A whole new array, never one that is still being changed."""
+    """Return a copy, so that the engine never reads values that are still being changed."""
     if not values.isfinite().all():
         raise FloatingPointError("a step gave values that are not finite")
     return values.detach().cpu().numpy().copy()
@@ -79,15 +79,15 @@ def entropy(log_probabilities: Tensor) -> Tensor:
 class Learner:
     """The continual mode's step: each frame's entropy, minus the entropy of the batch's mean prediction."""
 
-    def __init__(self, side: SidePath) -> None:
-        self._side = side
-        self._norms = nn.Parameter(side.stored.clone())
+    def __init__(self, network: TrainableNetwork) -> None:
+        self._network = network
+        self._norms = nn.Parameter(network.stored.clone())
         self._optimizer = torch.optim.SGD([self._norms], CONTINUAL_LR, momentum=0.9)
 
     def step(self, pictures: np.ndarray, classifier: Classifier) -> np.ndarray:
-        side = self._side
-        with side.working():
-            cosines = side.head(classifier).cosines(side.embed(side.tensor(pictures), self._norms))
+        network = self._network
+        with network.working():
+            cosines = network.head(classifier).cosines(network.embed(network.tensor(pictures), self._norms))
             each = (CONTINUAL_SCALE * cosines).log_softmax(1)
             mean = each.logsumexp(0) - np.log(len(each))
             self._optimizer.zero_grad()
@@ -98,8 +98,8 @@ class Learner:
 
 
 def time_step(store: Store, classifier: Classifier, batch: int = 16) -> float:
-    """Seconds for one continual step, after one to warm up."""
-    learner = SidePath(store, classifier).learner()
+    """Return the seconds that one continual step takes, after one to warm up."""
+    learner = TrainableNetwork(store, classifier).learner()
     probes = probe_pictures(classifier.manifest.network.preprocessing.size)
     learner.step(probes[:1], classifier)
     started = perf_counter()
