@@ -142,7 +142,7 @@ class AdaptationJob:
         for _ in _ticks(self.seconds, 0, fewest=3):
             seconds = time_step(store, classifier)
             run.spans.append(Span("adaptation step", perf_counter() - seconds, seconds))
-        return Measurement("side-path", {FLAT_OUT: run}, peak_mb())
+        return Measurement("adaptation", {FLAT_OUT: run}, peak_mb())
 
 
 def _answer(model: Model, pictures: Iterable[ImageLike], run: Run) -> None:

@@ -56,13 +56,13 @@ def profile(
             failures[label] = str(error)
     if not backends:
         raise EdgeCilError(next(iter(failures.values())))
-    side_paths = []
+    steps = []
     if settings.adaptation and is_installed("torch") and manifest.classes:
-        log.info("profiling the side-path")
+        log.info("profiling the adaptation step")
         try:
-            side_paths.append(in_new_process(AdaptationJob(store.folder, settings.seconds)))
+            steps.append(in_new_process(AdaptationJob(store.folder, settings.seconds)))
         except EdgeCilError as error:
-            failures["side-path"] = str(error)
+            failures["adaptation"] = str(error)
     fps = backends[0].fps or 1
     budget_ms = settings.budget_ms or 1000 / fps
     report = {
@@ -74,10 +74,10 @@ def profile(
         "budget_ms": _round(budget_ms),
         "machine": _machine(jetson),
         "backends": [summarise(one, budget_ms) for one in backends],
-        "adaptation": next(map(_summarise_side_path, side_paths), None),
+        "adaptation": next(map(_summarise_step, steps), None),
         "failures": failures,
     }
-    return Profile(report, backends + side_paths)
+    return Profile(report, backends + steps)
 
 
 def in_new_process(job: BackendJob | AdaptationJob) -> Measurement:
@@ -107,7 +107,7 @@ def summarise(measurement: Measurement, budget_ms: float) -> dict[str, Any]:
     }
 
 
-def _summarise_side_path(measurement: Measurement) -> dict[str, Any]:
+def _summarise_step(measurement: Measurement) -> dict[str, Any]:
     return {"peak_memory_mb": _round(measurement.peak_mb), "stages": _stages(measurement.runs[FLAT_OUT])}
 
 

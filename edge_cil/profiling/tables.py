@@ -24,9 +24,9 @@ def facts(report: dict[str, Any]) -> Table:
 def tables(report: dict[str, Any]) -> list[Table]:
     backends = report["backends"]
     listed = [facts(report), *map(_stages, backends)]
-    if side_path := report["adaptation"]:
-        memory = f"side-path, {_cell(side_path['peak_memory_mb'])} MB at its peak, ms"
-        listed.append(Table([memory, *RANKS, "n"], [[name, *_figures(x)] for name, x in side_path["stages"].items()]))
+    if step := report["adaptation"]:
+        memory = f"adaptation, {_cell(step['peak_memory_mb'])} MB at its peak, ms"
+        listed.append(Table([memory, *RANKS, "n"], [[name, *_figures(x)] for name, x in step["stages"].items()]))
     sensed = [(one, pace, run["sensors"]) for one in backends for pace, run in one["paces"].items() if run["sensors"]]
     if sensed:
         rows = [[one["backend"], pace, *map(_cell, sensors.values())] for one, pace, sensors in sensed]
