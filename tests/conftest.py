@@ -30,6 +30,11 @@ def or_prebuilt(build):
     return fixture
 
 
+def pytest_collection_modifyitems(items):
+    """Start the longest files first, so that no worker is left running one at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_python310.py", "test_manual.py"))
+
+
 def save_backbone(network, folder, **model_args):
     """As a folder that timm loads."""
     from safetensors.torch import save_file

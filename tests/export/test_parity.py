@@ -66,8 +66,8 @@ def test_an_engine_that_is_60_percent_off_does_not_load(int8, monkeypatch):
         edge_cil.load(int8[0], backend="onnxruntime")
 
 
-def test_fp32_is_held_close_to_torch(real):
-    export = read_exports(*read_network(real)[:2])["onnxruntime"]
+def test_fp32_is_held_close_to_torch(exported):
+    export = read_exports(*read_network(exported)[:2])["onnxruntime"]
     references = np.array(export.references)
     assert not failed_cases(off_by(references, 0.01), export)
     assert failed_cases(off_by(references, 0.03), export) == list(CASES)

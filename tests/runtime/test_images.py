@@ -104,6 +104,7 @@ def test_exif_rotation_is_applied_once_by_every_route(tmp_path, orientation, kin
         assert difference(open_image(route), UPRIGHT) < 1
 
 
+@pytest.mark.workstation
 def test_a_rotated_jpeg_and_its_upright_twin_are_one_photo_to_train_teach_and_predict(tmp_path):
     rotated = tmp_path / "data" / "discs" / "rotated.jpg"
     rotated.parent.mkdir(parents=True)

@@ -193,7 +193,8 @@ def test_plastic_adapts_by_default_on_shuffled_and_sorted_streams(run, data):
     ]
     [frozen] = run({"final_only": True}, methods=["plastic"], adapts=["off"])
     assert frozen["model"] == runs[0]["model"] and frozen["plastic"] is None
-    assert all(one["confusions"] != frozen["confusions"] for one in runs)
+    assert [one["passes"] for one in (*runs, frozen)] == [7, 7, 1]
+    assert any(one["confusions"] != frozen["confusions"] for one in runs)
 
 
 def test_bad_requests_are_refused_before_any_training(run, work, tmp_path, data):

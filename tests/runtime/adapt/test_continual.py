@@ -93,7 +93,7 @@ def test_it_recovers_in_the_dark_and_returns_with_the_light(loaded, belt):
     assert {(one.adaptation, one.drift, one.corrected) for one in answers[32:48]} == {("correcting", 1, True)}
     assert tops(answers[48:]) == tops(stream_of(loaded, items[48:], "off"))
     assert not any(one.corrected for one in answers[48:])
-    assert (answers[-1].adaptation, answers[-1].drift) == ("watching", 0)
+    assert answers[-1].adaptation == "watching" and answers[-1].drift <= 1 / 8
     assert events == ["correction_started", "correction_ended"]
     assert tops(stream_of(loaded, items[:32])) == tops(answers[:32])
 

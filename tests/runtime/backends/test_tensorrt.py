@@ -145,6 +145,15 @@ def test_fp32_takes_over_from_a_wrong_fp16_engine(jetson_model, photos):
     assert trt._attempts == ["refit", "input", "refit"] and cuda._calls["Refitter"] == 1
 
 
+@pytest.fixture
+def ctrl_c():
+    """A shell's background job starts with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("ctrl_c")
 @pytest.mark.parametrize("callback", ["phase_start", "log", "step_complete"])
 def test_ctrl_c_in_any_callback_stops_the_build_and_starts_no_other(jetson_model, monkeypatch, callback):
     call_back, progress_monitor, events = trt._call_back, build._progress_monitor, []
