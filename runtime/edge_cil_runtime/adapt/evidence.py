@@ -9,11 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-# All three are in nats of calibrated log-probability.
+# The next two are in nats of calibrated log-probability.
 SEVERAL_CLASSES = 0.75  # the mean margin by which frames must rule out the best single class
 MAX_MARGIN = 6.0  # the most that one frame adds, so that a few confident errors are not enough
 STANDARD_ERRORS = 1.5
 SIMILAR = 0.5  # a class is similar to a frame's best one if it has more than this fraction of that one's lead
+LEAD_WHEN_LOSING = 0.1  # in a mixed stream, a class scores about average on other classes' frames
 
 CELLS = 14  # a thumbnail's side; its outermost cells are the border
 BORDER = np.pad(np.zeros((CELLS - 2, CELLS - 2), bool), 1, constant_values=True)
@@ -35,7 +36,17 @@ def shows_several_classes(logits: np.ndarray) -> bool | None:
     dissimilar = margins > (1 - SIMILAR) * (best - logits.mean(1))
     counted = np.minimum(margins, MAX_MARGIN) * dissimilar
     excess = counted.mean() - SEVERAL_CLASSES
-    return bool(excess > 0) if abs(excess) > STANDARD_ERRORS * counted.std() / np.sqrt(len(counted)) else None
+    if abs(excess) <= STANDARD_ERRORS * counted.std() / np.sqrt(len(counted)):
+        return None
+    return None if excess > 0 and _one_class_stays_near(logits) else bool(excess > 0)
+
+
+def _one_class_stays_near(logits: np.ndarray) -> bool:
+    """Whether the best single class also scores above average on the frames that it loses, as their true class does."""
+    single, average = logits.mean(0).argmax(), logits.mean(1)
+    lead = (logits[:, single] - average) / (logits.max(1) - average)  # 1 where it wins, and 0 for an average class
+    highest_mean = lead.mean() + STANDARD_ERRORS * lead.std() / np.sqrt(len(lead))
+    return bool(highest_mean > SIMILAR and lead[logits.argmax(1) != single].mean() > LEAD_WHEN_LOSING)
 
 
 def background_gains(before: Sequence[np.ndarray], after: Sequence[np.ndarray]) -> np.ndarray | None:

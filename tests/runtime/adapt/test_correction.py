@@ -76,7 +76,10 @@ def test_scattered_labels_are_no_evidence_of_several_classes(seed):
     random = np.random.default_rng(seed)
     noisy = random.normal(0, 0.6, (32, 6)) + 0.7 * np.eye(6)[0]
     look_alikes = np.c_[random.normal(25, 3, (32, 4)), random.normal(0, 3, (32, 40))]
-    for logits in (noisy, look_alikes):
+    runner_up = 12 * np.eye(10)[np.arange(32) % 4 * 3] + 5 * np.eye(10)[0]  # class 0 is second wherever it is not first
+    runner_up[::4] = 12 * np.eye(10)[0]
+    runner_up[1::8] = runner_up[0]
+    for logits in (noisy, look_alikes, runner_up):
         assert len(set(logits.argmax(1))) >= 3
         assert not shows_several_classes(logits)
     for classes in (2, 6):
