@@ -87,3 +87,13 @@ def test_export_of_another_backbone_onto_a_device_loses_nothing_by_surprise(tmp_
         assert "red" not in counts(device)
         device.undo()
         assert best(device, "red") == ["red"]
+
+
+def test_undo_names_a_sync_that_brought_only_photos_that_cannot_be_learned(tmp_path, model):
+    with edge_cil.load(copy_stored(tmp_path / "small", 2)) as small, edge_cil.load(model) as large:
+        small.sync(model)
+        small.teach("cyan", pictures("cyan"), keep_photos=False)
+        small.configure(keep_photos=True)
+        large.rename("blue", "navy")
+        assert small.sync(model).there.unusable == 5
+        assert large.store.manifest().undoable.startswith("sync with") and "cyan" in large.store.manifest().undoable

@@ -54,8 +54,10 @@ class LocalPeer:
             draft.keep(filter(draft.lacks, draft.log.photo_ids() & pack.jpegs.keys()), pack.jpegs.get)
             if draft.has_changes:
                 changes, change = differences(before, draft.log.all_classes()), f"sync with {sender}"
-                # A revision that changes no class is not an undo step of its own.
-                joins_last_step = not draft.has_new_classes or (continued and current.undoable.startswith(change))
+                # A revision that changes no class is not an undo step of its own. Photos that this model cannot learn
+                # count as a change, or undoing the step before would remove them from every device.
+                changes_a_class = bool(changes) or draft.has_new_classes
+                joins_last_step = not changes_a_class or (continued and current.undoable.startswith(change))
                 draft.commit(f"{change}: {summarise(changes)}", like=current if joins_last_step else None)
 
     def _read_state(self) -> State:
