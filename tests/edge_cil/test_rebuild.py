@@ -97,3 +97,18 @@ def test_undo_names_a_sync_that_brought_only_photos_that_cannot_be_learned(tmp_p
         large.rename("blue", "navy")
         assert small.sync(model).there.unusable == 5
         assert large.store.manifest().undoable.startswith("sync with") and "cyan" in large.store.manifest().undoable
+
+
+def test_photos_that_were_left_out_can_be_listed_moved_and_purged(tmp_path, backbone):
+    shutil.rmtree((folder := copy_migrated(tmp_path / "shop")) / "exports")
+    with edge_cil.load(folder) as model:
+        model.teach("blue", pictures("blue"))
+    edge_cil.rebuild(folder, backbone, skip_missing=True)
+    editor = Editor(Store(folder))
+    first, second, *_ = (photo["id"] for photo in editor.photos("green", kept_only=False))
+    editor.forget("green", first)
+    assert editor.forget("green", second, move_to="lime").change == "move 1 of green's photos to lime"
+    editor.forget("Green")
+    editor.purge()
+    assert {photo["label"] for photo in editor.photos(kept_only=False)} == {"blue", "lime", "red"}
+    assert not [path for path in folder.rglob("*.json") if "green" in path.read_text()]

@@ -90,6 +90,15 @@ class Draft:
             return entry
         raise no_such_class(name, (entry.name for entry in self._entries.values()))
 
+    def name_of(self, name: str) -> str:
+        """Return a class's own spelling. The class may be only in the log, if none of its photos has an embedding."""
+        return (self.find(name) or self.log.find(clean_name(name)) or self.entry(name)).name
+
+    def logged_ids(self, name: str) -> set[str]:
+        """Return a class's photos, including those that have no embedding."""
+        logged = self.log.find(self.name_of(name))
+        return set(logged.photos) if logged else set()
+
     def photos(self, entry: ClassEntry) -> Photos:
         if (photos := self._cache.get(entry.photos)) is None:
             photos = self._cache[entry.photos] = Photos.from_arrays(self.read(entry.photos))
@@ -185,7 +194,7 @@ class Draft:
 
     def remove(self, name: str, ids: Collection[str] | None = None, move_to: str | None = None) -> None:
         """Remove a class or some of its photos, or move them to another class."""
-        name, move_to = self.entry(name).name, move_to and clean_name(move_to)
+        name, move_to = self.name_of(name), move_to and clean_name(move_to)
         if ids is not None:
             self.log.remove(name, set(ids), move_to)
         elif not move_to:

@@ -213,24 +213,24 @@ class Editor:
         if photos is None:
             return self.forget_ids(name, None, move_to)
         draft = self.read()
-        name, held = draft.entry(name).name, draft.ids(name)
+        name, held = draft.name_of(name), draft.logged_ids(name)
         return self.forget_ids(name, [_identify(draft, one, name, held) for one in expand_folders(photos)], move_to)
 
     def forget_ids(self, name: str, ids: Collection[str] | None, move_to: str | None = None) -> Manifest:
         """Do what `forget` does, but never take a string for a path."""
         with self.write() as draft:
-            name = what = draft.entry(name).name
+            name = what = draft.name_of(name)
             if ids is not None:
                 if not ids:
                     raise EdgeCilError(f"no photo of {name!r} is given to forget")
-                if strangers := set(ids) - draft.ids(name):
+                if strangers := set(ids) - draft.logged_ids(name):
                     raise EdgeCilError(f"{min(strangers)!r} is not one of the photos of {name!r}")
                 what = f"{len(set(ids))} of {name}'s photos"
             if move_to is not None and name_key(move_to) == name_key(name):
                 raise EdgeCilError(f"these photos are already in {name!r}")
             draft.remove(name, ids, move_to)
             draft.refit(set_aside_damaged=True)  # otherwise two damaged classes would block each other's removal
-            return draft.commit(f"forget {what}" if move_to is None else f"move {what} to {draft.entry(move_to).name}")
+            return draft.commit(f"forget {what}" if move_to is None else f"move {what} to {draft.name_of(move_to)}")
 
     def undo(self, to: int | None = None, expect: int | None = None) -> Manifest:
         """Take back the last change, or return to any revision in the history.

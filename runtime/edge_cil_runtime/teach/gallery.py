@@ -24,7 +24,7 @@ def suspects_of(draft: Draft) -> Suspects:
 
 def list_photos(draft: Draft, name: str | None, suspects: Suspects) -> list[dict[str, Any]]:
     """Describe the photos of one class or of all: suspects first, then by class and from the oldest."""
-    classes = draft.log.all_classes() if name is None else filter(None, [draft.log.find(draft.entry(name).name)])
+    classes = draft.log.all_classes() if name is None else filter(None, [draft.log.find(draft.name_of(name))])
     listed = [
         {
             "id": id_,
