@@ -148,10 +148,20 @@ def choose_samples(draft: Draft, preprocessing: Preprocessing) -> list["Sample"]
             for folder, paths in read_dataset(source, "train").items():
                 if (name := admit(draft.log, folder, ()).name) in images:  # it may be renamed or forgotten
                     images[name] = images[name] or paths
-    return _sample(images, preprocessing)
+    samples = []
+    for name, path in _choose(images):
+        try:
+            samples.append((name, load_pixels(path, preprocessing)))
+        except EdgeCilError as error:
+            log.warning("%s; the export goes on without this photo", error)
+    return samples
 
 
 def _sample(dataset: Mapping[str, Sequence[Path]], preprocessing: Preprocessing) -> list["Sample"]:
+    return [(name, load_pixels(path, preprocessing)) for name, path in _choose(dataset)]
+
+
+def _choose(dataset: Mapping[str, Sequence[Path]]) -> list[tuple[str, Path]]:
     """Take images from all classes in turn. Every run makes the same choice."""
     chooser = random.Random(0)
     classes = [
@@ -160,7 +170,7 @@ def _sample(dataset: Mapping[str, Sequence[Path]], preprocessing: Preprocessing)
     chooser.shuffle(classes)
     chosen = list(islice(filter(None, chain.from_iterable(zip_longest(*classes))), SAMPLES))
     chooser.shuffle(chosen)
-    return [(name, load_pixels(path, preprocessing)) for name, path in chosen]
+    return chosen
 
 
 def _copy_model(store: Store, destination: Store, with_photos: bool, replace: bool) -> None:

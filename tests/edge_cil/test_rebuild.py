@@ -6,6 +6,7 @@ import pytest
 
 import edge_cil
 from edge_cil import EdgeCilError
+from edge_cil.exporting import choose_samples
 from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.sources.iterables import picture_source
 from edge_cil_runtime.teach.editor import Editor
@@ -112,3 +113,14 @@ def test_photos_that_were_left_out_can_be_listed_moved_and_purged(tmp_path, back
     editor.purge()
     assert {photo["label"] for photo in editor.photos(kept_only=False)} == {"blue", "lime", "red"}
     assert not [path for path in folder.rglob("*.json") if "green" in path.read_text()]
+
+
+def test_a_damaged_photo_blocks_no_export_and_a_sync_does_not_claim_it(tmp_path, model):
+    with edge_cil.load(copy_stored(tmp_path / "small", 2)) as small:
+        small.teach("cyan", pictures("cyan"))
+        path = small.store.kept.path(small.photos("cyan")[0]["id"])
+        path.write_bytes(path.read_bytes()[:100])
+        draft = small.editor.read()
+        samples = choose_samples(draft, draft.manifest.network.preprocessing)
+        assert [name for name, _ in samples].count("cyan") == 4
+        assert small.sync(model).there.unusable == 1

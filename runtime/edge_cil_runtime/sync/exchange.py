@@ -144,6 +144,7 @@ def _send(source: _Side, target: _Side, dry_run: bool) -> Update:
         pack = Pack(source.state.embedding_key, source.state.backbone)
         if batch.embeddings or batch.jpegs:
             pack = source.peer.fetch(FetchRequest(embeddings=batch.embeddings, jpegs=batch.jpegs))
+            jpegs = jpegs - (set(batch.jpegs) - pack.jpegs.keys())  # a damaged photo is not sent
         pack = replace(pack, records=Records.of(batch.classes, batch.photos))
         target.peer.receive(pack, source.state.device, continued=number > 0)
     return Update([], len(embeddings), len(jpegs), len(lacking - embeddings - jpegs))
