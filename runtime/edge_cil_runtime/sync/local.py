@@ -16,6 +16,8 @@ from edge_cil_runtime.teach.packs import Pack
 class LocalPeer:
     def __init__(self, editor: Editor) -> None:
         self.editor, self.store, self.name = editor, editor.store, str(editor.store.folder)
+        if "#token=" in self.name and not self.store.exists():  # the usual error would print the token
+            raise EdgeCilError("the address to sync with must have the form http://HOST:PORT")
         self._state: tuple[object, State] | None = None  # an idle hub is asked for it again and again
 
     def state(self) -> State:

@@ -37,7 +37,7 @@ class RemotePeer:
             raise EdgeCilError("the address to sync with must have the form http://HOST:PORT")
         self._connect, self.name = CONNECTIONS[parts.scheme], f"{parts.scheme}://{parts.netloc}{self._path}"
         self._token = parse_qs(parts.fragment).get("token", [token])[0]
-        if self._token and not re.fullmatch("[!-~]+", self._token):
+        if self._token and not (isinstance(self._token, str) and re.fullmatch("[!-~]+", self._token)):
             raise EdgeCilError("a token must be ASCII characters, with no spaces")
 
     def state(self) -> State:

@@ -318,7 +318,9 @@ class Editor:
             >>> model.pack("week3.pack", ["kiwi", "mango"])
         """
         draft = self.read()
-        entries = [draft.entry(name) for name in ([names] if isinstance(names, str) else names)] or draft.entries()
+        entries = [
+            draft.entry(name) for name in ([names] if isinstance(names, str) else names or ())
+        ] or draft.entries()
         if not entries:
             raise EdgeCilError("there are no classes to pack")
         records = _plain_records(draft, [entry.name for entry in entries])

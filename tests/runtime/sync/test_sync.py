@@ -229,3 +229,10 @@ def test_three_devices_with_skewed_clocks_and_kills_converge_and_lose_nothing(tm
         assert all(Store(copy).kept.read(id_) for copy in copies for id_ in final)
     model.close()
     assert results == results[:1] * 6 and kills and removed and taught - removed
+
+
+def test_a_mistyped_address_or_token_is_refused_without_printing_the_token(shops):
+    for other, token in (("hub:8080/#token=a-long-secret", None), ("http://127.0.0.1:1", b"a-long-secret")):
+        with pytest.raises(EdgeCilError, match=r"http://HOST:PORT|a token must be") as refusal:
+            shops[0].sync(other, token=token)
+        assert "a-long-secret" not in str(refusal.value)
