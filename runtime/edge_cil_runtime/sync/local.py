@@ -10,6 +10,7 @@ from edge_cil_runtime.model.records import Records, as_text, photo_hash, shard_o
 from edge_cil_runtime.sync.peer import MAX_MESSAGE_BYTES, FetchRequest, Inventory, InventoryRequest, State
 from edge_cil_runtime.teach.differences import differences, summarise
 from edge_cil_runtime.teach.editor import Editor
+from edge_cil_runtime.teach.features import features_to_receive
 from edge_cil_runtime.teach.packs import Pack
 
 
@@ -49,7 +50,7 @@ class LocalPeer:
     def receive(self, pack: Pack, sender: str, continued: bool) -> None:
         draft = self.editor.read()
         # Embedding may be slow, so it happens before other writers are locked out.
-        features = self.editor.features_of(pack, draft, {*pack.photos.ids, *pack.jpegs})
+        features = features_to_receive(pack, draft, {*pack.photos.ids, *pack.jpegs}, self.editor.snapshot)
         with self.editor.write(draft.manifest.embedding_key) as draft:
             current, before = draft.manifest, draft.log.all_classes()
             draft.receive(pack.records, features)

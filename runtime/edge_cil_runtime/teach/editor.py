@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -11,25 +10,21 @@ from typing import Any
 import numpy as np
 
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.images import ImageLike, describe, expand_folders
-from edge_cil_runtime.model.changelog import ChangeLog
+from edge_cil_runtime.images import ImageLike, expand_folders
 from edge_cil_runtime.model.manifest import Manifest
 from edge_cil_runtime.model.names import clean_name, name_key
-from edge_cil_runtime.model.photos import Photos
-from edge_cil_runtime.model.records import ClassRecord, PhotoRecord, Records, photo_key
 from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.snapshot import Snapshot
 from edge_cil_runtime.teach import gallery
-from edge_cil_runtime.teach.corrections import admit
 from edge_cil_runtime.teach.differences import differences, summarise
 from edge_cil_runtime.teach.draft import Cache, Draft, forget_unused
-from edge_cil_runtime.teach.intake import NamedImage, decode_photo, decode_photos, embed, embed_jpegs, jpeg_of
-from edge_cil_runtime.teach.packs import Pack, read_pack, write_pack
+from edge_cil_runtime.teach.features import adapter_of, features_of_kept, features_to_receive, features_to_teach
+from edge_cil_runtime.teach.intake import NamedImage
+from edge_cil_runtime.teach.packing import merge_classes, pack_classes
+from edge_cil_runtime.teach.packs import read_pack, write_pack
 from edge_cil_runtime.teach.report import TeachReport, counted, judge
 
 log = logging.getLogger("edge_cil")
-
-PHOTO_ID = re.compile("[0-9a-f]{16}")
 
 Images = ImageLike | Iterable[ImageLike]
 
@@ -102,7 +97,7 @@ class Editor:
         """
         return (
             self.store.kept.read(photo_id)
-            if PHOTO_ID.fullmatch(str(photo_id)) and self.read().holds(photo_id)
+            if gallery.PHOTO_ID.fullmatch(str(photo_id)) and self.read().holds(photo_id)
             else None
         )
 
@@ -136,12 +131,12 @@ class Editor:
             raise EdgeCilError(f"there are no photos to teach {name!r} from")
         draft = self.read()
         draft.configure(keep_photos, reject_rate)
-        adapter = _adapter_of(draft, name, snapshot)
+        adapter = adapter_of(draft, name, snapshot)
         if snapshot.encoder.int8_id and not snapshot.encoder.bias:
             command = self.store.command("export")
             log.warning("this old int8 export favours taught classes over trained ones; to fix it, run: %s", command)
         # Embedding is the slow part, so it happens before other writers are locked out.
-        features, sources, jpegs = _prepare(draft, name, images, snapshot, adapter)
+        features, sources, jpegs = features_to_teach(draft, name, images, snapshot, adapter)
         with self.write(snapshot.manifest.embedding_key, dry_run) as draft:
             draft.configure(keep_photos, reject_rate)
             before = draft.find(name)
@@ -214,7 +209,9 @@ class Editor:
             return self.forget_ids(name, None, move_to)
         draft = self.read()
         name, held = draft.name_of(name), draft.logged_ids(name)
-        return self.forget_ids(name, [_identify(draft, one, name, held) for one in expand_folders(photos)], move_to)
+        return self.forget_ids(
+            name, [gallery.identify(draft, one, name, held) for one in expand_folders(photos)], move_to
+        )
 
     def forget_ids(self, name: str, ids: Collection[str] | None, move_to: str | None = None) -> Manifest:
         """Do what `forget` does, but never take a string for a path."""
@@ -323,14 +320,7 @@ class Editor:
         ] or draft.entries()
         if not entries:
             raise EdgeCilError("there are no classes to pack")
-        records = _plain_records(draft, [entry.name for entry in entries])
-        ids = sorted(records.photo_ids())
-        jpegs = {id_: jpeg for id_ in ids if with_photos and (jpeg := self.store.kept.read(id_))}
-        if with_photos and len(jpegs) < len(ids):
-            log.warning(
-                "%d of the %d photos are not kept, so only their embeddings are packed", len(ids) - len(jpegs), len(ids)
-            )
-        write_pack(_as_path(file), Pack.of(draft.manifest, records, draft.embeddings(ids), jpegs))
+        write_pack(_as_path(file), pack_classes(draft, [entry.name for entry in entries], with_photos))
         return list(dict.fromkeys(entry.name for entry in entries))
 
     def merge(self, file: str | os.PathLike[str], restore: bool = False) -> dict[str, int]:
@@ -353,17 +343,9 @@ class Editor:
                 f"{file} was made by another network or preprocessing (on {pack.backbone}), so its embeddings mean "
                 "nothing to this model; pack it with --with-photos, or teach those classes from their photos"
             )
-        features, gained = self.features_of(pack, draft, pack.records.photo_ids()), dict[str, int]()
+        features = features_to_receive(pack, draft, pack.records.photo_ids(), self.snapshot)
         with self.write(draft.manifest.embedding_key) as draft:
-            offered = ChangeLog([pack.records]).all_classes()
-            admissions = [admit(draft.log, one.name, one.photos, one.ids[0], restore) for one in offered]
-            for logged, admission in zip(offered, admissions, strict=True):
-                admission.explain()
-                before = len(draft.ids(admission.name))
-                sources = {id_: record.source for id_, record in logged.photos.items()}
-                draft.add(admission.name, features.select(admission.photos), None, sources, True, logged.ids[0])
-                gained[admission.name] = gained.get(admission.name, 0) + len(draft.ids(admission.name)) - before
-                draft.keep(filter(draft.lacks, admission.photos & pack.jpegs.keys()), pack.jpegs.get)
+            gained = merge_classes(draft, pack, features, restore)
             if draft.has_changes:
                 draft.commit(f"merge {counted(len(gained), 'class', 'classes')}")
         return gained
@@ -384,24 +366,6 @@ class Editor:
             log.info("embedding %s again, for the new export", counted(len(old), "taught photo", "taught photos"))
             with self._embedded_again(draft, set(old.ids)) as draft:
                 draft.commit("embed the taught photos on the new export", like=draft.manifest)
-
-    def features_of(self, pack: Pack, draft: Draft, ids: Collection[str]) -> Photos:
-        """Return features for those of these photos that it can: the model's own, new ones, or the pack's.
-
-        Another engine's embeddings compete less fairly than this one's, so they are used only for want of the photo.
-        """
-        own = draft.embeddings(ids)
-        offered = pack.embeddings_for(draft.manifest).select(ids)
-        if not (with_jpeg := pack.jpegs.keys() & set(ids).difference(own.ids)):
-            return Photos.join([own, offered])
-        try:
-            snapshot = self.snapshot()
-        except EdgeCilError:  # for example a Jetson's model on a laptop
-            if with_jpeg.issubset(offered.ids):
-                return Photos.join([own, offered])
-            raise
-        foreign = with_jpeg.difference(offered[offered.engines == snapshot.encoder.int8_id].ids)
-        return Photos.join([own, embed_jpegs(sorted(foreign), pack.jpegs.get, snapshot), offered])
 
     def snapshot(self) -> Snapshot:
         if not self._open_snapshot:
@@ -426,11 +390,8 @@ class Editor:
     @contextmanager
     def _embedded_again(self, draft: Draft, ids: set[str]) -> Iterator[Draft]:
         """Embed these kept photos, and then give a transaction that has their new embeddings."""
-        snapshot, classes = self.snapshot(), []
-        for logged in draft.log.all_classes():
-            if chosen := sorted(ids.intersection(logged.photos)):
-                adapter = _adapter_of(draft, logged.name, snapshot)
-                classes.append((logged.name, embed_jpegs(chosen, self.store.kept.read, snapshot, adapter), adapter))
+        snapshot = self.snapshot()
+        classes = features_of_kept(draft, ids, snapshot)
         with self.write(snapshot.manifest.embedding_key) as draft:
             for name, photos, adapter in classes:
                 draft.replace_embeddings(name, photos, adapter if draft.find(name) else None)
@@ -444,38 +405,10 @@ class Editor:
             yield
 
 
-def _adapter_of(draft: Draft, name: str, snapshot: Snapshot) -> str | None:
-    entry = draft.find(name)
-    return entry.adapter if entry and entry.adapter in snapshot.classifier.adapters else None
-
-
 def _as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise EdgeCilError(f"a path is needed, not {path!r}")
     return Path(path)
-
-
-def _prepare(
-    draft: Draft, name: str, images: Sequence[ImageLike | NamedImage], snapshot: Snapshot, adapter: str | None
-) -> tuple[Photos, dict[str, str], dict[str, bytes]]:
-    """Return the features, the sources and the JPEGs to keep. An embedding that the model has is used again."""
-    manifest, changes, preprocessing = draft.manifest, draft.log, snapshot.preprocessing
-    reusable = draft.ids(name) if adapter else draft.embedded_ids()
-    sources: dict[str, str] = {}
-    jpegs: dict[str, bytes] = {}
-
-    def new_inputs() -> Iterator[tuple[str, np.ndarray]]:
-        for photo in decode_photos(images, preprocessing, manifest.format_1_preprocessing):
-            if (id_ := changes.id_in_use(photo.id, photo.format_1_id)) in sources:
-                continue
-            sources[id_] = photo.source
-            if manifest.keep_photos and not draft.store.kept.read(id_):
-                jpegs[id_] = jpeg_of(photo.image, preprocessing)
-            if id_ not in reusable:
-                yield id_, photo.pixels
-
-    embedded = embed(new_inputs(), snapshot, adapter)
-    return Photos.join([embedded, draft.embeddings(reusable & sources.keys())]), sources, jpegs
 
 
 def _judge(draft: Draft, name: str) -> dict[str, Any]:
@@ -487,26 +420,3 @@ def _judge(draft: Draft, name: str) -> dict[str, Any]:
     photos = [(id_, logged.photos[id_].source) for id_ in ids]
     also_in = [other for other in names if other in holders and other != name]
     return {"also_in": also_in, **judge(draft.fit, names, names.index(name), photos, draft.background)}
-
-
-def _identify(draft: Draft, image: ImageLike, name: str, held: set[str]) -> str:
-    """Return the id of a photo of a class, given as its id, as the image, or as the file that `photos` wrote."""
-    if isinstance(image, str | os.PathLike) and Path(image).name.removesuffix(".jpg") in held:
-        return Path(image).stem
-    if isinstance(image, str) and PHOTO_ID.fullmatch(image) and not os.path.exists(image):
-        return image  # the caller reports that the class does not have it
-    photo = decode_photo(image, draft.manifest.network.preprocessing, draft.manifest.format_1_preprocessing)
-    if not (found := held & {photo.id, photo.format_1_id}):
-        raise EdgeCilError(f"{describe(image)} is not one of the photos of {name!r}")
-    return min(found)
-
-
-def _plain_records(draft: Draft, names: Sequence[str]) -> Records:
-    """Return records that say only which photos these classes have, with no history and no device names."""
-    classes, photos = {}, {}
-    for logged in filter(None, map(draft.log.find, names)):
-        classes[logged.ids[0]] = ClassRecord(name=logged.name)
-        for id_ in draft.ids(logged.name):
-            record = PhotoRecord(photo=id_, class_id=logged.ids[0], label=logged.name, source=logged.photos[id_].source)
-            photos[photo_key(id_, logged.name)] = record
-    return Records.of(classes, photos)

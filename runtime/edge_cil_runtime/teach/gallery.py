@@ -1,17 +1,21 @@
-"""Listing a model's photos, and writing them out as files."""
+"""Listing and identifying a model's photos, and writing them out as files."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.images import ImageLike, describe
 from edge_cil_runtime.model.manifest import id_of
 from edge_cil_runtime.teach.draft import Draft
+from edge_cil_runtime.teach.intake import decode_photo
 from edge_cil_runtime.teach.suspects import find_suspects
 
 Suspects = dict[tuple[str, str], str | None]  # what each (class, photo id) looks like, the most doubtful first
 
+PHOTO_ID = re.compile("[0-9a-f]{16}")
 UNSAFE_IN_A_PATH = re.compile(r'[/\\:*?"<>|%]|^\.|\.$')
 MAX_FOLDER_BYTES = 200
 
@@ -39,6 +43,18 @@ def list_photos(draft: Draft, name: str | None, suspects: Suspects) -> list[dict
     ]
     rank: dict[tuple[Any, Any], int] = {suspect: number for number, suspect in enumerate(suspects)}
     return sorted(listed, key=lambda photo: rank.get((photo["label"], photo["id"]), len(rank)))
+
+
+def identify(draft: Draft, image: ImageLike, name: str, held: set[str]) -> str:
+    """Return the id of a photo of a class, given as its id, as the image, or as the file that `photos` wrote."""
+    if isinstance(image, str | os.PathLike) and Path(image).name.removesuffix(".jpg") in held:
+        return Path(image).stem
+    if isinstance(image, str) and PHOTO_ID.fullmatch(image) and not os.path.exists(image):
+        return image  # the caller reports that the class does not have it
+    photo = decode_photo(image, draft.manifest.network.preprocessing, draft.manifest.format_1_preprocessing)
+    if not (found := held & {photo.id, photo.format_1_id}):
+        raise EdgeCilError(f"{describe(image)} is not one of the photos of {name!r}")
+    return min(found)
 
 
 def write_photos(draft: Draft, name: str | None, out: Path) -> list[Path]:

@@ -16,7 +16,7 @@ from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.limits import MAX_NAME_LENGTH
 from edge_cil_runtime.model.store import HISTORY, Store, serialise
 from edge_cil_runtime.sources.iterables import picture_source
-from edge_cil_runtime.teach import draft, editor
+from edge_cil_runtime.teach import draft, features
 from edge_cil_runtime.teach.editor import Editor
 from tests.stored import (
     COLOURS,
@@ -194,13 +194,13 @@ def test_a_dry_run_reports_the_same_and_writes_nothing(small):
 
 
 def test_a_class_that_is_forgotten_while_photos_are_embedded_gets_only_the_new_photos(small, monkeypatch):
-    other, embed = Editor(Store(small.store.folder)), editor.embed
+    other, embed = Editor(Store(small.store.folder)), features.embed
 
     def forget_meanwhile(*arguments):
         other.forget("red"), other.forget("green"), other.purge()
         return embed(*arguments)
 
-    monkeypatch.setattr(editor, "embed", forget_meanwhile)
+    monkeypatch.setattr(features, "embed", forget_meanwhile)
     small.teach("red", picture("red", 50))
     assert small.classes()[1:] == [{"name": "red", "images": 1, "task": None}]
 
