@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -25,6 +26,8 @@ from edge_cil_runtime.teach.packs import read_pack, write_pack
 from edge_cil_runtime.teach.report import TeachReport, counted, judge
 
 log = logging.getLogger("edge_cil")
+
+FORMAT_1_UNDO = re.compile(r"return to revision \d+")  # it does not say which change the next undo takes back
 
 Images = ImageLike | Iterable[ImageLike]
 
@@ -264,8 +267,10 @@ class Editor:
                 return draft.commit(
                     f"return to revision {to}: {summarise(differences(before, draft.log.all_classes()))}"
                 )
-            change = f"return to revision {earlier.revision}, taking back: {current.undoable or current.change}"
-            return draft.commit(change, like=earlier)
+            undone = current.undoable or current.change
+            if FORMAT_1_UNDO.fullmatch(undone):
+                undone = summarise(differences(draft.log.all_classes(), before))
+            return draft.commit(f"return to revision {earlier.revision}, taking back: {undone}", like=earlier)
 
     def history(self) -> list[dict[str, Any]]:
         """List the revisions that `undo` can return to.

@@ -369,3 +369,13 @@ def test_pack_overwrites_no_other_file(small, tmp_path):
     with pytest.raises(EdgeCilError, match="exists and is not a pack"):
         small.pack(photo)
     assert np.array_equal(load_pixels(photo, small.store.manifest().network.preprocessing), picture("pink", 0))
+
+
+def test_an_undo_after_a_format_1_undo_names_the_classes_that_it_changes(small):
+    small.teach("pink", pictures("pink"))
+    with small.store.locked():  # release 0.1.0 described its undo only like this
+        taught = small.store.manifest()
+        small.store.commit(
+            taught, "return to revision 4", taught.model_copy(update={"undoable": "return to revision 4"})
+        )
+    assert small.undo().change.endswith("taking back: pink: new, with 5 photos")
