@@ -17,6 +17,7 @@ from edge_cil_runtime.backends.base import Encoder
 from edge_cil_runtime.errors import EdgeCilError
 
 ADAPTATION_SHARE = 0.25  # of the engine's time, while a camera wants all of it
+ROUNDS = 2  # of `max_batch` passes in one call, because cores stand idle at the end of each call
 TIMED_PASSES = 64  # the number of recent passes from which the next one's time is estimated
 SAFETY_FACTOR = 1.1
 
@@ -45,7 +46,8 @@ class Job:
 @dataclass(frozen=True)
 class Encoded:
     features: dict[str, np.ndarray]  # by the output's name
-    seconds: float  # how long its batch ran, without the wait in the queue
+    started: float  # the same for passes that ran side by side
+    seconds: float  # how long it ran, without the wait in the queue
 
 
 class PassTimes:
@@ -170,7 +172,7 @@ class InferenceQueue:
                 self._changed.wait(max(until_due, 0.005))
             # A full batch takes longer than a single pass, which a camera would have to wait for.
             beside_camera = priority is not Priority.CAMERA and self._camera_went_last
-            size = 1 if beside_camera or priority is Priority.ADAPTATION else self.encoder.max_batch
+            size = 1 if beside_camera or priority is Priority.ADAPTATION else ROUNDS * self.encoder.max_batch
             self._running, self._camera_went_last = priority, priority is Priority.CAMERA
             waiting = self._waiting[priority]
             batch = [waiting.popleft()]
@@ -182,13 +184,13 @@ class InferenceQueue:
         encoder, first, started = self.encoder, passes[0], perf_counter()
         pictures, adapters = [one.pixels for one in passes], [one.adapter for one in passes]
         outputs = encoder.encode(pictures, first.norms, adapters, first.outputs)
-        seconds = perf_counter() - started
+        seconds = (perf_counter() - started) / math.ceil(len(passes) / encoder.max_batch)
         if len(passes) == 1:
             self.times.record(seconds)
         for row, future in enumerate(futures):
             features = {name: values[row] for name, values in outputs.items()}
             if all(np.isfinite(values).all() for values in features.values()):
-                future.set_result(Encoded(features, seconds))
+                future.set_result(Encoded(features, started + row // encoder.max_batch * seconds, seconds))
             else:
                 cause = f"the {encoder.name} {encoder.precision} engine overflowed"
                 future.set_exception(EdgeCilError(f"{cause}; run: edge-cil export MODEL --precision fp32"))

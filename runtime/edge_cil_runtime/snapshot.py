@@ -75,8 +75,10 @@ class Snapshot:
             submitted = perf_counter()
             encoded = self.queue.encode(passes, priority) if passes else []
             waited += perf_counter() - submitted
-            # A picture's passes that ran in one batch have the same time, which counts once.
-            for row, spent in {(row, one.seconds) for (row, _), one in zip(wanted, encoded, strict=True)}:
+            # The time of a picture's passes that ran side by side counts once.
+            for row, _, spent in {
+                (row, one.started, one.seconds) for (row, _), one in zip(wanted, encoded, strict=True)
+            }:
                 seconds[row][stage] = seconds[row].get(stage, 0) + spent
             return [one.features["embedding"] for one in encoded]
 

@@ -16,7 +16,7 @@ STORED, ADAPTED = np.zeros(1), np.ones(1)
 
 
 class Recorder:
-    name, precision, max_batch = "recording", "fp32", 3
+    name, precision, max_batch = "recording", "fp32", 2
 
     def __init__(self):
         self.batches, self.running = [], threading.Event()
@@ -52,11 +52,11 @@ def test_cameras_go_first_in_batches_and_starve_nobody(rig):
     rig.submit(Priority.REQUEST, 0)
     until(lambda: rig.encoder.batches)
     probe, request = rig.submit(Priority.ADAPTATION, 30), rig.submit(Priority.REQUEST, 20, 21)
-    frames = rig.submit(Priority.CAMERA, 10, 11, 12, 13), rig.submit(Priority.CAMERA, 14, norms=ADAPTED)
+    frames = rig.submit(Priority.CAMERA, 10, 11, 12, 13, 14), rig.submit(Priority.CAMERA, 15, norms=ADAPTED)
     rig.encoder.running.set()
     found = [[one.features["embedding"].item() for one in future.result()] for future in (*frames, request, probe)]
-    assert found == [[10, 11, 12, 13], [15], [20, 21], [30]]
-    assert rig.encoder.batches == [[0], [10, 11, 12], [20], [13], [21], [14], [30]]
+    assert found == [[10, 11, 12, 13, 14], [16], [20, 21], [30]]
+    assert rig.encoder.batches == [[0], [10, 11, 12, 13], [20], [14], [21], [15], [30]]
 
 
 def test_a_reservation_waits_for_the_engine_and_then_keeps_others_out(rig):
@@ -80,6 +80,7 @@ def test_a_reservation_waits_for_the_engine_and_then_keeps_others_out(rig):
 
 def test_adaptation_gets_a_quarter_of_a_busy_engine(rig, monkeypatch):
     monkeypatch.setattr(inference, "perf_counter", lambda: len(rig.encoder.batches))  # each batch takes one second
+    monkeypatch.setattr(inference, "ROUNDS", 1)
     rig.encoder.max_batch = 1
     rig.encoder.running.clear()
     frames = rig.submit(Priority.CAMERA, *[1] * 10)
