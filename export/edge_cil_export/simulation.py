@@ -54,7 +54,8 @@ def _round(source: str, result: str) -> list[onnx.NodeProto]:
 
 
 def _layernorm_in_fp16(node: onnx.NodeProto, width: int) -> list[onnx.NodeProto]:
-    (tokens, scale, bias), prefix, nodes = node.input, node.output[0], []
+    (tokens, scale, bias), prefix = node.input, node.output[0]
+    nodes: list[onnx.NodeProto] = []
 
     def constant(values: np.ndarray) -> str:
         name = f"{prefix}.{len(nodes)}"

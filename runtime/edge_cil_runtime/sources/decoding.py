@@ -75,7 +75,7 @@ class Decoder:
         self._seen_key_frame = False
         self.packets_before_key_frame = 0
         # A recording may start between two key frames, where errors are no damage. An MP4's index says if it does.
-        index = self.stream.index_entries if container.format.name.startswith("mov") else ()
+        index: Any = self.stream.index_entries if container.format.name.startswith("mov") else ()
         self._starts_at_key_frame = len(index) > 0 and index[0].is_keyframe
 
     def use_threads(self, count: int) -> None:
