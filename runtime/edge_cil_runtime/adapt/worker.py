@@ -2,15 +2,14 @@
 
 import os
 import sys
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import Any
 
 from edge_cil_runtime.inference import PassTimes
 
-NICENESS = 15
-PAUSE = 0.25  # of a pass; a camera pauses this long after each frame while a job of low priority runs
+PAUSE = 0.1  # of a pass; a camera pauses this long after each frame while a job of low priority runs
 
 
 class Worker:
@@ -52,6 +51,7 @@ class Worker:
 
 
 def _lower_priority() -> None:
-    if sys.platform == "linux":  # there, each thread has its own priority, and torch's threads inherit this one's
-        thread = threading.get_native_id()
-        os.setpriority(os.PRIO_PROCESS, thread, max(NICENESS, os.getpriority(os.PRIO_PROCESS, thread)))
+    """Run this thread, and torch's threads under it, only on cores that nothing else wants."""
+    if sys.platform == "linux":
+        with suppress(OSError):  # some sandboxes forbid it, and then the job only competes with the camera
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
