@@ -95,6 +95,7 @@ class Search:
     def __init__(self, snapshot: Snapshot, frames: Sequence[Frame], clean: Sequence[Frame]) -> None:
         self._snapshot, self._frames, self._clean = snapshot, frames, clean
         self._classes = snapshot.classifier.looks.means
+        self._all_classes = self._classes.mean(0)
         self._uncorrected = self._candidate(None)
 
     def run(self, current: Remedy | None) -> Remedy | None:
@@ -118,7 +119,7 @@ class Search:
 
     def _from_several_classes(self, current: Remedy | None) -> Candidate | None:
         """First match the mean of all training photos, then that of the classes which the frames turn out to show."""
-        first = self._matching(self._classes.mean(0), self._frames, "contrast", colour=True, even=True)
+        first = self._matching(self._all_classes, self._frames, "contrast", colour=True, even=True)
         if not first.shows_several_classes():
             return None
         best = self._candidate(current.correction) if current and current.correction else self._uncorrected
@@ -132,7 +133,7 @@ class Search:
         shown, frames = self._classes[best.labels()].mean(0), best.frames[:VALIDATION_FRAMES]
         tried = [first.picture(0), best.picture(0)]
         for candidate in (
-            self._matching(self._classes.mean(0), self._frames, "sharpen", colour=False, even=False),
+            self._matching(self._all_classes, self._frames, "sharpen", colour=False, even=False),
             self._matching(shown, frames, "contrast", colour=False, even=False),
             self._matching(shown, frames, "sharpen", colour=True, even=True),
         ):
@@ -155,10 +156,12 @@ class Search:
 
     def _remedy(self, found: Candidate) -> Remedy:
         statistics = _mean_statistics(self._frames)
-        baselines = [self._classes.mean(0), self._classes[found.labels()].mean(0)]
+        baselines = [self._all_classes, self._classes[found.labels()].mean(0)]
         # The stream's own clean frames are the only baseline with its compression.
-        if self._clean and has_changed(properties(statistics) - properties(_mean_statistics(self._clean))):
-            baselines.append(_mean_statistics(self._clean))
+        if self._clean:
+            clean = _mean_statistics(self._clean)
+            if has_changed(properties(statistics) - properties(clean)):
+                baselines.append(clean)
         return Remedy(Drift(statistics, tuple(baselines)), found.correction)
 
 

@@ -7,7 +7,7 @@ from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.limits import MAX_KEPT_PHOTOS
 from edge_cil_runtime.model.manifest import FORMAT, digest_of
 from edge_cil_runtime.model.records import Records, as_text, photo_hash, shard_of
-from edge_cil_runtime.sync.peer import MAX_MESSAGE_BYTES, FetchRequest, Inventory, InventoryRequest, State
+from edge_cil_runtime.sync.peer import BAD_ADDRESS, MAX_MESSAGE_BYTES, FetchRequest, Inventory, InventoryRequest, State
 from edge_cil_runtime.teach.differences import differences, summarise
 from edge_cil_runtime.teach.editor import Editor
 from edge_cil_runtime.teach.features import features_to_receive
@@ -18,7 +18,7 @@ class LocalPeer:
     def __init__(self, editor: Editor) -> None:
         self.editor, self.store, self.name = editor, editor.store, str(editor.store.folder)
         if "#token=" in self.name and not self.store.exists():  # the usual error would print the token
-            raise EdgeCilError("the address to sync with must have the form http://HOST:PORT")
+            raise EdgeCilError(BAD_ADDRESS)
         self._state: tuple[object, State] | None = None  # an idle hub is asked for it again and again
 
     def state(self) -> State:

@@ -11,6 +11,8 @@ from edge_cil_runtime.teach.packs import Pack
 MAX_MESSAGE_BYTES = 64 * 2**20
 MAX_SHARDS = 32  # in one request
 MAX_IDS = 20_000  # in one request
+# This message never repeats the address, which may hold a token.
+BAD_ADDRESS = "the address to sync with must have the form http://HOST:PORT"
 
 Ids = Annotated[list[Id], Field(max_length=MAX_IDS)]
 

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.records import Strict, as_text
 from edge_cil_runtime.model.store import check_format
-from edge_cil_runtime.sync.peer import MAX_MESSAGE_BYTES, FetchRequest, Inventory, InventoryRequest, State
+from edge_cil_runtime.sync.peer import BAD_ADDRESS, MAX_MESSAGE_BYTES, FetchRequest, Inventory, InventoryRequest, State
 from edge_cil_runtime.teach.packs import Pack
 
 CONNECT_TIMEOUT = 5  # seconds
@@ -34,7 +34,7 @@ class RemotePeer:
         except ValueError as error:
             raise EdgeCilError(f"the address to sync with is not valid: {error}") from error
         if parts.scheme not in CONNECTIONS or not self._host or parts.username is not None or parts.query:
-            raise EdgeCilError("the address to sync with must have the form http://HOST:PORT")
+            raise EdgeCilError(BAD_ADDRESS)
         self._connect, self.name = CONNECTIONS[parts.scheme], f"{parts.scheme}://{parts.netloc}{self._path}"
         self._token = parse_qs(parts.fragment).get("token", [token])[0]
         if self._token and not (isinstance(self._token, str) and re.fullmatch("[!-~]+", self._token)):
