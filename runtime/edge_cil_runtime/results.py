@@ -7,6 +7,7 @@ import numpy as np
 
 from edge_cil_runtime.classify.classifier import Answer
 from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.found import FoundObject
 from edge_cil_runtime.images import ImageLike, open_image
 from edge_cil_runtime.sources.frames import Region
 
@@ -30,6 +31,7 @@ class Record:
     latency_ms: float
     revision: int
     missed: bool | None = None  # whether it overran the budget, if there is one
+    objects: list[FoundObject] | None = None  # if the model or the stream finds objects
     # Only a stream's records have the rest.
     timestamp: str | None = None
     camera: str | None = None
@@ -55,6 +57,7 @@ class Record:
         names = [spec.name for spec in fields(Record)]
         values = {name: getattr(self, name) for name in (names if stream_fields else names[: names.index("timestamp")])}
         values["top"] = [dict(vars(candidate)) for candidate in self.top]
+        values["objects"] = self.objects and [one.to_dict() for one in self.objects]
         return {name: value for name, value in values.items() if value is not None or name == "label"}
 
     def describe(self) -> str:
