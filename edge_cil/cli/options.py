@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args, get_origin
 import click
 from click.core import ParameterSource
 
-from edge_cil_runtime.settings import Settings, plain_type
+from edge_cil_runtime.settings import LoadSettings, PlasticSettings, Settings, plain_type
 
 Command = Callable[..., None]
 
@@ -105,6 +105,8 @@ def source_option(help: str) -> Callable[[Command], Command]:
     )
 
 
+load_options = settings_options(LoadSettings, "loading")
+plastic_options = settings_options(PlasticSettings, "plastic", prefix="plastic_")
 roi_option = click.option(
     "--roi",
     metavar="X,Y,W,H",
