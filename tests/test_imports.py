@@ -48,7 +48,8 @@ def test_imports_point_downwards(level):
 RUNTIME_LAYERS = [  # from the bottom
     {"__init__", "errors", "limits", "settings", "threads", "probes", "bit_depth", "images", "events"},
     *({name} for name in ("sources", "model", "network", "backends", "inference", "classify")),
-    {"snapshot", "results"},
+    {"found", "detect"},
+    {"snapshot", "results", "drawing"},
     *({name} for name in ("teach", "sync", "loaded", "adapt", "sinks", "pipeline", "serve", "running")),
 ]
 
