@@ -50,6 +50,7 @@ RUNTIME_LAYERS = [  # from the bottom
     *({name} for name in ("sources", "model", "network", "backends", "inference", "classify")),
     {"found", "detect"},
     {"snapshot", "results", "drawing"},
+    {"items"},
     *({name} for name in ("teach", "sync", "loaded", "adapt", "sinks", "pipeline", "serve", "running")),
 ]
 

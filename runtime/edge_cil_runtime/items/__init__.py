@@ -1,0 +1,1 @@
+"""From frames to items: find the things in view, follow them, and report each one once."""

@@ -1,0 +1,98 @@
+"""What a counter takes and gives."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+import numpy as np
+
+from edge_cil_runtime.classify.classifier import Answer
+from edge_cil_runtime.found import Box, FoundObject
+
+MAX_OBJECTS = 64  # in one zone of one frame
+
+Classify = Callable[[Sequence[np.ndarray]], Sequence[Answer]]  # from RGB crops of any size
+Direction = Literal["left", "right", "up", "down"]
+Reason = Literal["empty", "brief", "no crossing"]
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """One classified picture of a thing."""
+
+    crop: np.ndarray = field(repr=False)  # [height, width, 3] RGB
+    box: Box
+    time: float
+    whole: bool  # False if the zone's edge or a neighbour cuts the thing
+    answer: Answer = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    """One thing that passed."""
+
+    id: int
+    started: float  # seconds into the stream
+    ended: float
+    answer: Answer = field(repr=False)  # pooled over the views
+    views: tuple[View, ...]  # the best comes first
+    direction: Direction | None = None  # in which it crossed the line, if there is one
+    reason: Reason | None = None  # why it was dropped, if it was
+
+    @property
+    def label(self) -> str | None:
+        return self.answer.label
+
+    @property
+    def box(self) -> Box:
+        return self.views[0].box
+
+    @property
+    def crop(self) -> np.ndarray:
+        return self.views[0].crop
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one frame gave. Boxes are in the pixels of the picture that the counter was given."""
+
+    objects: list[FoundObject] = field(default_factory=list)  # in view
+    items: list[Item] = field(default_factory=list)  # to be reported now
+    dropped: list[Item] = field(default_factory=list)  # these ended without being counted
+    passes: int = 0  # of the backbone
+    warning: str | None = None
+
+    @property
+    def answer(self) -> Answer | None:
+        """The answer for the largest object in view that has one."""
+        answered = [one for one in self.objects if one.answer]
+        return max(answered, key=lambda one: area(one.box)).answer if answered else None
+
+
+class Counter(Protocol):
+    """Turns the frames of one zone into items."""
+
+    def update(
+        self,
+        picture: np.ndarray,
+        time: float,
+        classify: Classify,
+        empty: str | None = None,
+        found: Sequence[FoundObject] | None = None,
+    ) -> Step:
+        """Take the next frame.
+
+        Args:
+            picture: The zone, as an RGB array.
+            time: Seconds into the stream.
+            classify: Answers a batch of crops.
+            empty: The class that means "nothing there", if the model has one.
+            found: A detector's objects. With None, whatever differs from the background is an object.
+        """
+
+    def finish(self, classify: Classify, empty: str | None = None) -> Step:
+        """End all that is in view. The next frame, if any, starts afresh."""
+
+
+def area(box: Box) -> int:
+    return (box[2] - box[0]) * (box[3] - box[1])
