@@ -65,7 +65,6 @@ def _options(manifest: Manifest, backbone: str) -> dict[str, Any]:
         "method": manifest.method,
         "tuning": network.tuning,
         "rank": network.rank,
-        "blocks": None if network.blocks == network.backbone.depth else network.blocks,
         "preprocessing": "papers" if network.preprocessing.crop else "whole",
     }
 

@@ -52,7 +52,7 @@ def import_backbone(settings):
     """The network, its weights and its LayerNorm values."""
     from edge_cil.training.backbone import load_pretrained
 
-    pretrained = load_pretrained(settings.backbone)
+    pretrained = load_pretrained(*settings.pretrained)
     return pretrained.network(settings), pretrained.weights, pretrained.norms
 
 

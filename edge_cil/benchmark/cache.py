@@ -105,10 +105,10 @@ class CachedWorker(Worker):
 
     def _embeddings(self, kind: str, adapter: np.ndarray | None, corruption: str | None = None) -> ArrayCache:
         """The frozen backbone's embeddings do not depend on the adapters, so every method shares them."""
-        backbone, tuned = self.network.backbone, None
+        tuned = None
         if adapter is not None:
             tuned = self.network.tuning, Store.name_of({"adapter": adapter})
-        return self._cache(kind, key_of(backbone.digest(), self.network.preprocessing.digest(), tuned, corruption))
+        return self._cache(kind, key_of(self.network.embedding_parts, tuned, corruption))
 
     def _fill(
         self,

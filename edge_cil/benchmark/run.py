@@ -60,7 +60,7 @@ def benchmark(request: Request, settings: BenchmarkSettings) -> dict[str, Any]:
     _check_backends(settings, recipes[0])
     data = read_data(request.data, protocol)
     plans = [plan_tasks(data.groups, protocol, recipe.seed) for recipe in recipes]
-    pretrained = load_pretrained(recipes[0].backbone)
+    pretrained = load_pretrained(*recipes[0].pretrained)
     runs = []
     for recipe, tasks in zip(recipes, plans, strict=True):
         experiment = Experiment(data, tasks, recipe, pretrained, settings)

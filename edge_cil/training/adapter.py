@@ -18,7 +18,7 @@ from edge_cil_runtime.backends import cpu_name
 from edge_cil_runtime.classify.heads import unit
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.manifest import Network
-from edge_cil_runtime.network.vit import ViT
+from edge_cil_runtime.network.base import FrozenBackbone
 
 COSINE_SCALE = 16
 SSF_DEVIATION = 0.02
@@ -35,7 +35,7 @@ def new_adapter(network: Network) -> Tensor:
 
 
 def train_adapter(
-    vit: ViT,
+    backbone: FrozenBackbone,
     norms: np.ndarray,
     paths: Sequence[Path],
     labels: Sequence[int],
@@ -44,9 +44,9 @@ def train_adapter(
     advance: Callable[[int], None],
 ) -> np.ndarray:
     """Return the trained adapter. `advance` is called with the number of images in each finished step."""
-    device, width, classes = vit.mean.device, vit.network.backbone.width, max(labels) + 1
+    device, width, classes = backbone.mean.device, backbone.network.embedding_width, max(labels) + 1
     torch.manual_seed(seed)
-    adapter = nn.Parameter(new_adapter(vit.network).to(device))
+    adapter = nn.Parameter(new_adapter(backbone.network).to(device))
     head = nn.Linear(width, classes).to(device)
     # The centres are random codes that move slowly, not the class means. They and the head are not kept.
     centres = nn.Parameter(torch.randn(classes, width).to(device))
@@ -60,7 +60,7 @@ def train_adapter(
 
     def summed_loss(pixels: Tensor, targets: Tensor) -> Tensor:
         with mixed_precision(device):
-            features = vit(pixels, stored, adapter[None]).float()
+            features = backbone(pixels, stored, adapter[None]).float()
         # The two halves of the centre loss: one moves the features, and the other moves the centres.
         feature_loss = (features - centres.detach()[targets]).square().sum()
         centre_loss = (features.detach() - centres[targets]).square().sum()
@@ -71,9 +71,9 @@ def train_adapter(
         return loss + F.cross_entropy(logits, targets, reduction="sum")
 
     torch.manual_seed(seed + ranks.RANK + 1)  # all ranks have the same initial weights, but their own dropout
-    vit.train()
+    backbone.train()
     try:
-        for step in augmented_steps(paths, labels, vit.network.preprocessing, settings, seed):
+        for step in augmented_steps(paths, labels, backbone.network.preprocessing, settings, seed):
             optimizer.param_groups[0]["lr"] = settings.lr * (1 + math.cos(math.pi * step.epoch / settings.epochs)) / 2
             if len(step.targets):
                 (summed_loss(step.pixels.to(device), step.targets.to(device)) / step.size).backward()
@@ -83,7 +83,7 @@ def train_adapter(
                 one.zero_grad(set_to_none=False)
             advance(step.size)
     finally:
-        vit.eval()
+        backbone.eval()
     if not adapter.isfinite().all():
         raise EdgeCilError(f"training diverged; try a learning rate below {settings.lr}")
     return adapter.detach().cpu().numpy()
@@ -91,16 +91,16 @@ def train_adapter(
 
 @torch.inference_mode()
 def embed_batches(
-    vit: ViT, norms: np.ndarray, batches: Iterable[np.ndarray], adapter: np.ndarray | None
+    backbone: FrozenBackbone, norms: np.ndarray, batches: Iterable[np.ndarray], adapter: np.ndarray | None
 ) -> Iterator[np.ndarray]:
-    device = vit.mean.device
+    device = backbone.mean.device
     stored, tuned = (
         torch.tensor(norms, device=device),
         None if adapter is None else torch.tensor(adapter[None], device=device),
     )
     for pixels in batches:
         with mixed_precision(device):
-            embeddings = vit(torch.from_numpy(pixels).to(device), stored, tuned)
+            embeddings = backbone(torch.from_numpy(pixels).to(device), stored, tuned)
         yield embeddings.float().cpu().numpy()
 
 

@@ -1,5 +1,6 @@
 """The settings of training."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,6 +9,7 @@ from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.settings import Method, Settings, Tuning, setting
 
 CLASSES_PER_TASK = 10
+DEFAULT_BACKBONE, DEFAULT_SIZE = "convnext_tiny.fb_in22k", 192
 
 
 @dataclass(frozen=True)
@@ -16,9 +18,19 @@ class TrainSettings(Settings):
         None, f"Tasks to split new classes into.  [default: {CLASSES_PER_TASK} classes each]", least=1
     )
     method: Method = setting("cascade", "How a new model answers.")
-    backbone: str = setting("vit_small_patch16_224.augreg_in21k", "A new model's ViT: a timm name, or a folder.")
+    backbone: str = setting(DEFAULT_BACKBONE, "A new model's backbone: a timm name, or a folder.")
+    size: int | None = setting(
+        None,
+        f"The side of its input, in pixels.  [default: its own; {DEFAULT_SIZE} for the default backbone]",
+        least=32,
+        most=2048,
+    )
+    depth: int | None = setting(None, "Keep only this many first blocks of a ViT.  [default: all]", least=1)
+    patch_blocks: str | None = setting(
+        None, "The blocks of a ViT that give patch features, such as 4,6,8.  [default: one, at two thirds]"
+    )
     rank: int = setting(16, "The width of a new model's adapters, or the number of its prompts.", least=1)
-    blocks: int | None = setting(None, "Adapt only this many last blocks.  [default: all]", least=1)
+    blocks: int | None = setting(None, "Adapt only this many last blocks.  [default: two thirds]", least=1)
     tuning: Tuning = setting("adapter", "What a new model trains for each task.")
     preprocessing: Literal["whole", "papers"] = setting("whole", "Use the whole frame, or the papers' centre crop.")
     first_adapter: bool = setting(False, "Run a new model's first pass through its first task's adapter.")
@@ -39,6 +51,14 @@ class TrainSettings(Settings):
         super().__post_init__()
         if self.head == "none" and not self.centre_weight:
             raise EdgeCilError("with no head and a centre weight of 0 there is no loss to train by")
+        if self.patch_blocks and not re.fullmatch(r" *[0-9]+ *(, *[0-9]+ *)*", self.patch_blocks):
+            raise EdgeCilError(f"patch_blocks must be numbers with commas between them, not {self.patch_blocks!r}")
+
+    @property
+    def pretrained(self) -> tuple[str, int | None, int | None, tuple[int, ...]]:
+        """The arguments of `load_pretrained`."""
+        patch_blocks = tuple(map(int, self.patch_blocks.split(","))) if self.patch_blocks else ()
+        return self.backbone, self.size, self.depth, patch_blocks
 
 
 # The published methods do not follow the defaults above, which are the cascade's.

@@ -70,7 +70,7 @@ class Trainer:
         else:
             self.settings = resolve_settings(options)
             store.check_vacant()
-            pretrained = pretrained or load_pretrained(self.settings.backbone)
+            pretrained = pretrained or load_pretrained(*self.settings.pretrained)
             self.network, self.norms = pretrained.network(self.settings), pretrained.norms
             weights = self._weights = pretrained.weights
         self.worker = create_worker(self.network, weights, self.norms)
@@ -149,7 +149,7 @@ class Trainer:
 
     def _tunes(self, task: Sequence[str], ahead: int = 0) -> bool:
         """Return whether a task gets an adapter. `ahead` is the number of tasks to be learned before it."""
-        if self.settings.epochs == 0:
+        if self.settings.epochs == 0 or not self.network.blocks:
             return False
         if self.settings.first_adapter and not self._base and ahead == 0:
             return True
@@ -277,6 +277,9 @@ def _check_fixed_options(
     fixed: dict[str, Any] = {
         "method": manifest.method,
         "backbone": network.backbone.name,
+        "size": network.preprocessing.size,
+        "depth": network.backbone.depth,
+        "patch_blocks": ",".join(map(str, network.patch_depths)),
         "rank": network.rank,
         "blocks": network.blocks,
         "tuning": network.tuning,
@@ -285,9 +288,10 @@ def _check_fixed_options(
     if options.get("epochs", TrainSettings.epochs):  # with no epochs, no first adapter is trained anyway
         fixed["first_adapter"] = manifest.first_adapter is not None
     given = {name: value if options.get(name) is None else options[name] for name, value in fixed.items()}
-    given["blocks"] = min(given["blocks"], network.backbone.depth)
+    for name in ("blocks", "depth"):
+        given[name] = min(given[name], network.backbone.depth) if fixed[name] else 0
     if given["backbone"] != fixed["backbone"]:  # one backbone has several names, so compare the weights
-        other = (pretrained or load_pretrained(given["backbone"])).backbone
+        other = (pretrained or load_pretrained(given["backbone"], network.preprocessing.size)).backbone
         if (other.weights, other.norms) == (network.backbone.weights, network.backbone.norms):
             del fixed["backbone"]
     for name, value in fixed.items():

@@ -14,7 +14,7 @@ from edge_cil_runtime.classify.looks import look_of
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.manifest import Network
 from edge_cil_runtime.model.store import Arrays
-from edge_cil_runtime.network import create_vit
+from edge_cil_runtime.network import create_backbone
 from edge_cil_runtime.network.device import best_device
 from edge_cil_runtime.teach.intake import decode_photo
 from edge_cil_runtime.threads import ordered_map
@@ -32,7 +32,7 @@ class Worker:
     def __init__(self, network: Network, weights: Arrays, norms: np.ndarray) -> None:
         with ranks.ordering((None, network, weights, norms)):
             self.network, self.norms = network, norms
-            self.vit = create_vit(network, weights).to(best_device())
+            self.backbone = create_backbone(network, weights).to(best_device())
 
     def identify(self, paths: Sequence[Path], advance: Advance) -> list[Identity | EdgeCilError]:
         """Return each image's ids and statistics, or the reason why it cannot be read."""
@@ -61,14 +61,14 @@ class Worker:
         self, paths: Sequence[Path], labels: Sequence[int], settings: TrainSettings, seed: int, advance: Advance
     ) -> np.ndarray:
         with ranks.ordering(("train", paths, labels, settings, seed)):
-            return train_adapter(self.vit, self.norms, paths, labels, settings, seed, advance)
+            return train_adapter(self.backbone, self.norms, paths, labels, settings, seed, advance)
 
     def embed_here(
         self, batches: Iterable[np.ndarray], adapter: np.ndarray | None, advance: Advance
     ) -> list[np.ndarray]:
         """Embed batches of network inputs on this rank alone."""
         embedded = []
-        for batch in embed_batches(self.vit, self.norms, batches, adapter):
+        for batch in embed_batches(self.backbone, self.norms, batches, adapter):
             embedded.append(batch)
             advance(len(batch))
         return embedded

@@ -1,11 +1,14 @@
 """Build a target's graph, check it against torch, and only then let it replace the old one."""
 
+import functools
 import logging
+import math
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
+from time import perf_counter
 
 import numpy as np
 
@@ -14,7 +17,7 @@ from edge_cil_export.graph import trace_once
 from edge_cil_export.quantisation import Feed
 from edge_cil_export.simulation import SimulatedEncoder
 from edge_cil_export.targets import TARGETS, Source
-from edge_cil_runtime.backends import cpu_name, is_installed, open_proven
+from edge_cil_runtime.backends import cpu_name, is_installed, open_graph, open_proven
 from edge_cil_runtime.backends.base import Encoder, EngineFailed, Graph, Unavailable
 from edge_cil_runtime.backends.bias import Bias
 from edge_cil_runtime.backends.parity import TOLERANCE, check_parity, relative_errors, run_probes
@@ -25,7 +28,7 @@ from edge_cil_runtime.model.files import write_by_digest
 from edge_cil_runtime.model.names import name_key
 from edge_cil_runtime.model.scratch import scratch_folder
 from edge_cil_runtime.model.store import Store
-from edge_cil_runtime.network.vit import ViT
+from edge_cil_runtime.network import create_backbone
 from edge_cil_runtime.probes import probe_pictures
 from edge_cil_runtime.teach.draft import load_classifier
 
@@ -33,6 +36,7 @@ log = logging.getLogger("edge_cil")
 
 MAX_INT8_ERROR = 0.45  # on the test inputs, which are drawings, unlike the photos that int8 was calibrated on
 JITTER = 1e-3  # a relative change that float hardly notices, but that makes int8 round differently
+TIMED_PASSES = 8
 NOISE_MARGIN = 2  # an int8 engine may differ from its stored outputs by this many times its rounding noise
 
 Sample = tuple[str, np.ndarray]  # a class name, and an image's pixels
@@ -48,25 +52,46 @@ class Exporter:
         self._in_torch: dict[int, np.ndarray] = {}  # first-pass embeddings, by the identity of a sample's pixels
         self.classifier = load_classifier(store)
         self.network = self.classifier.manifest.network
-        self._torch = TorchEncoder(ViT(self.network, store.get(self.network.backbone.weights)))
+        self._torch = TorchEncoder(create_backbone(self.network, store.get(self.network.backbone.weights)))
 
     def export(self, target: str, precision: str, layernorm: LayerNorm, destination: Store) -> Export:
-        """Export for one target. The precision "auto" is the lowest one that passes its check."""
-        for attempt in self._precisions_to_try(target, precision):
-            log.info("exporting for %s in %s", target, attempt)
-            with scratch_folder(destination.folder) as folder:
+        """Export for one target. The precision "auto" is the lowest one that passes its check and gains speed."""
+        with ExitStack() as folders:
+
+            @functools.cache
+            def build(attempt: Precision) -> Graph:
+                log.info("exporting for %s in %s", target, attempt)
+                folder = folders.enter_context(scratch_folder(destination.folder))
                 # A TensorRT engine takes minutes to build, so the one that was checked is kept.
                 cache = destination.cache if target == "tensorrt" else folder / "cache"
-                graph = Graph(self.network, self._build(target, attempt, layernorm, folder), folder, cache)
+                return Graph(self.network, self._build(target, attempt, layernorm, folder), folder, cache)
+
+            precisions = self._precisions_to_try(target, precision)
+            for current, following in zip_longest(precisions, precisions[1:]):
                 try:
+                    graph = build(current)
+                    # int8 is known to gain with our own ViT. Some of timm's models are slower in it.
+                    if current == "int8" and following and self.network.backbone.timm:
+                        self._check_it_is_faster(graph, build(following))
                     export = self.check(graph)
                 except EngineFailed as error:
                     failure = str(error)
-                    log.warning("%s %s failed its check: %s", target, attempt, failure)
+                    log.warning("%s %s failed its check: %s", target, current, failure)
                     continue
-                publish_export(destination, export, folder)
+                publish_export(destination, export, graph.folder)
                 return export
         raise EdgeCilError(f"the {target} export failed its check ({failure}), and was not kept")
+
+    def _check_it_is_faster(self, graph: Graph, rival: Graph) -> None:
+        """The two take turns, and each one's best time counts, so that other work on the machine matters little."""
+        [picture, *_], best = probe_pictures(self.network.preprocessing.size), [math.inf, math.inf]
+        with closing(open_graph(graph)) as ours, closing(open_graph(rival)) as theirs:
+            for number, encoder in [*enumerate((ours, theirs))] * TIMED_PASSES:
+                started = perf_counter()
+                encoder.encode([picture], self.classifier.norms, [None])
+                best[number] = min(best[number], 1000 * (perf_counter() - started))
+        if best[0] >= best[1]:
+            raise EngineFailed(f"a pass takes {best[0]:.1f} ms here, and {best[1]:.1f} ms in {rival.export.precision}")
 
     def check(self, graph: Graph) -> Export:
         """Return the graph's record with its measurements filled in, or raise `EngineFailed`."""
@@ -128,8 +153,16 @@ class Exporter:
         return [one for one in offered if precision in ("auto", one) and (self.samples or one != "int8")]
 
     def _build(self, target: str, precision: Precision, layernorm: LayerNorm, folder: Path) -> Export:
-        source = Source(trace_once(self._torch.vit), self.network, self.classifier.norms, self._calibration(), folder)
-        files, references = TARGETS[target].build(source, precision), self._references.tolist()
+        try:
+            traced = trace_once(self._torch.backbone)
+            source = Source(traced, self.network, self.classifier.norms, self._calibration(), folder)
+            files = TARGETS[target].build(source, precision)
+        except (EdgeCilError, OSError):
+            raise
+        except Exception as error:  # each library has errors of its own, and not every timm model suits them all
+            cause = str(error).strip().partition("\n")[0]
+            raise EngineFailed(f"{self.network.backbone.name} cannot be converted: {cause}") from error
+        references = self._references.tolist()
         export = Export(
             target=target,
             precision=precision,

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from edge_cil_runtime.backends.tensorrt.graphs import norm_names
 from edge_cil_runtime.model.manifest import Network
-from edge_cil_runtime.network.vit import ViT
+from edge_cil_runtime.network.base import FrozenBackbone
 
 OPSET = 18  # the oldest that torch's exporter writes; TensorRT 10.3 reads up to 20
 IR_VERSION = 8  # the file format that came with that opset
@@ -23,43 +23,46 @@ _last_trace: dict[Network, onnx.ModelProto] = {}
 
 
 class _AllOutputs(nn.Module):
-    def __init__(self, vit: ViT) -> None:
+    def __init__(self, backbone: FrozenBackbone) -> None:
         super().__init__()
-        self.vit = vit
+        self.backbone = backbone
 
     def forward(self, pixels: Tensor, adapter: Tensor, norms: list[Tensor]) -> list[Tensor]:
-        results = self.vit.encode(pixels, norms, adapter, OUTPUTS)
+        results = self.backbone.encode(pixels, norms, adapter, OUTPUTS)
         return [results[name] for name in OUTPUTS]
 
 
-def trace_once(vit: ViT) -> onnx.ModelProto:
-    """Return `trace(vit)`, which must not be changed. Tracing takes seconds, so the last result is kept."""
-    if vit.network not in _last_trace:  # a network's description includes the digest of its weights
+def trace_once(backbone: FrozenBackbone) -> onnx.ModelProto:
+    """Return `trace(backbone)`, which must not be changed. Tracing takes seconds, so the last result is kept."""
+    if backbone.network not in _last_trace:  # a network's description includes the digest of its weights
         _last_trace.clear()
-        _last_trace[vit.network] = trace(vit)
-    return _last_trace[vit.network]
+        _last_trace[backbone.network] = trace(backbone)
+    return _last_trace[backbone.network]
 
 
-def trace(vit: ViT) -> onnx.ModelProto:
+def trace(backbone: FrozenBackbone) -> onnx.ModelProto:
     """Return the graph that the others are derived from.
 
     The inputs are `pixels` [batch, size, size, 3] uint8, `adapter` [batch, ...], and each LayerNorm scale and bias
     under its own name. If those were traced as weights, the exporter would merge the ones with equal values.
     """
-    network, names = vit.network, norm_names(vit.network)
+    network, names = backbone.network, norm_names(backbone.network)
     size, batch, aten = network.preprocessing.size, torch.export.Dim("batch"), torch.ops.aten
     example = (  # of two pictures, because torch treats a size of 1 as a constant
         torch.zeros(2, size, size, 3, dtype=torch.uint8),
         torch.zeros(2, *network.adapter_shape),
-        [torch.zeros(network.backbone.width) for _ in names],
+        [torch.zeros(width) for width in network.backbone.norm_widths],
     )
+    translations: dict[Any, Any] = {aten.gelu.default: _gelu}
+    if not network.backbone.timm:  # timm's attention may have a mask or a scale of its own
+        translations[aten.scaled_dot_product_attention.default] = _attention
     program = torch.onnx.export(
-        _AllOutputs(vit).eval(),
+        _AllOutputs(backbone).eval(),
         example,
         input_names=["pixels", "adapter", *names],
         output_names=OUTPUTS,
         dynamic_shapes=({0: batch}, {0: torch.export.Dim.DYNAMIC}, [{}] * len(names)),
-        custom_translation_table={aten.scaled_dot_product_attention.default: _attention, aten.gelu.default: _gelu},
+        custom_translation_table=translations,
         opset_version=OPSET,
         verbose=False,
     )
@@ -101,19 +104,26 @@ def for_cpu(traced: onnx.ModelProto, network: Network) -> onnx.ModelProto:
     """Return the graph with all LayerNorm values as one input, `norms`."""
     model, names = copy.deepcopy(traced), norm_names(network)
     graph = model.graph
-    del graph.input[-len(names) :]
-    graph.input.append(helper.make_tensor_value_info("norms", TensorProto.FLOAT, [len(names), network.backbone.width]))
-    graph.initializer.append(numpy_helper.from_array(np.array([-1], np.int64), "norms.flat_shape"))
-    graph.node.insert(0, helper.make_node("Reshape", ["norms", "norms.flat_shape"], ["norms.flat"], "flatten_norms"))
-    graph.node.insert(1, helper.make_node("Split", ["norms.flat"], names, "split_norms", num_outputs=len(names)))
+    del graph.input[2:]
+    graph.input.append(helper.make_tensor_value_info("norms", TensorProto.FLOAT, network.norms_shape))
+    pieces: dict[str, int] = {}  # the lengths of the flat input's parts
+    for name, width in zip(names, network.backbone.norm_widths, strict=True):
+        pieces |= {name: width, f"{name}.padding": network.backbone.width - width}
+    if pieces := {name: length for name, length in pieces.items() if length}:
+        for name, values in (("norms.flat_shape", [-1]), ("norms.lengths", list(pieces.values()))):
+            graph.initializer.append(numpy_helper.from_array(np.array(values, np.int64), name))
+        flatten = helper.make_node("Reshape", ["norms", "norms.flat_shape"], ["norms.flat"], "flatten_norms")
+        graph.node.insert(0, flatten)
+        graph.node.insert(1, helper.make_node("Split", ["norms.flat", "norms.lengths"], list(pieces), "split_norms"))
     return model
 
 
 def for_tensorrt(traced: onnx.ModelProto, network: Network, norms: np.ndarray, half: bool) -> onnx.ModelProto:
     """Return the graph with each LayerNorm scale and bias as a named FP32 weight, which an engine can refit."""
     model = copy.deepcopy(traced)
-    del model.graph.input[-len(norms) :]
-    model.graph.initializer.extend(map(numpy_helper.from_array, norms, norm_names(network)))
+    del model.graph.input[2:]
+    for row, name, width in zip(norms, norm_names(network), network.backbone.norm_widths, strict=False):
+        model.graph.initializer.append(numpy_helper.from_array(row[:width], name))
     if half:
         _convert_to_fp16(model.graph)
     onnx.checker.check_model(model, full_check=True)
@@ -121,12 +131,16 @@ def for_tensorrt(traced: onnx.ModelProto, network: Network, norms: np.ndarray, h
 
 
 def _convert_to_fp16(graph: onnx.GraphProto) -> None:
-    """Compute everything in FP16 except LayerNorm, which also gives the graph's FP32 outputs.
+    """Compute everything in FP16 except LayerNorm. The outputs are FP32.
 
     TensorRT takes each layer's precision from its inputs. LayerNorm squares its input, and a ViT has activations
     above 256, whose squares overflow FP16.
     """
-    outputs, nodes = {value.name for value in graph.output}, []
+    nodes = []
+    for output in graph.output:
+        for node in graph.node:
+            for names in (node.input, node.output):
+                names[:] = [f"{name}.fp16" if name == output.name else name for name in names]
     fp32_weights = {name for node in graph.node if node.op_type == "LayerNormalization" for name in node.input[1:]}
     for weight in graph.initializer:
         if weight.data_type == TensorProto.FLOAT and weight.name not in fp32_weights:
@@ -139,13 +153,12 @@ def _convert_to_fp16(graph: onnx.GraphProto) -> None:
             nodes.append(_cast(node.input[0], node.output[0], TensorProto.FLOAT16))
         elif node.op_type == "LayerNormalization":
             source, result = node.input[0], node.output[0]
-            node.input[0] = f"{result}.input"
-            nodes += [_cast(source, node.input[0], TensorProto.FLOAT), node]
-            if result not in outputs:
-                node.output[0] = f"{result}.fp32"
-                nodes.append(_cast(node.output[0], result, TensorProto.FLOAT16))
+            node.input[0], node.output[0] = f"{result}.input", f"{result}.fp32"
+            before = _cast(source, node.input[0], TensorProto.FLOAT)
+            nodes += [before, node, _cast(node.output[0], result, TensorProto.FLOAT16)]
         else:
             nodes.append(node)
+    nodes += [_cast(f"{output.name}.fp16", output.name, TensorProto.FLOAT) for output in graph.output]
     del graph.node[:], graph.value_info[:]
     graph.node.extend(nodes)
 

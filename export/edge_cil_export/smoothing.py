@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 
 PICTURES = 16  # the last ones of the calibration set, which include the test inputs
 MIN_RANGE = 0.1  # as a fraction of the median range, so that a channel that was idle here is not amplified
+MAX_RANGE = 6  # in median ranges, after smoothing; a ViT has channels of 100, which an even split leaves too large
 
 
 def smooth(model: onnx.ModelProto, feeds: Sequence[Mapping[str, np.ndarray]], skip: Collection[str]) -> None:
@@ -28,6 +29,7 @@ def smooth(model: onnx.ModelProto, feeds: Sequence[Mapping[str, np.ndarray]], sk
         matrices = {node.input[1]: numpy_helper.to_array(weights[node.input[1]]) for node in readers[name]}
         row_ranges = np.abs(np.hstack(list(matrices.values()))).max(1)
         factors = np.sqrt(_floored(ranges) / _floored(row_ranges))
+        factors = np.maximum(factors, ranges / (MAX_RANGE * np.median(_floored(ranges) / factors)))
         for key, matrix in matrices.items():
             weights[key].CopyFrom(numpy_helper.from_array(matrix * factors[:, None], key))
         graph.initializer.append(numpy_helper.from_array(1 / factors, f"{name}/factors"))
@@ -47,5 +49,8 @@ def _channel_ranges(
     model.graph.output.extend(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names)
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
     del model.graph.output[-len(names) :]
-    seen = [[np.abs(values).max((0, 1)) for values in session.run(names, dict(feed))] for feed in feeds]
+    seen = [
+        [np.abs(values).reshape(-1, values.shape[-1]).max(0) for values in session.run(names, dict(feed))]
+        for feed in feeds
+    ]
     return {name: np.max(ranges, axis=0) for name, ranges in zip(names, zip(*seen, strict=True), strict=True)}

@@ -51,9 +51,13 @@ def _build_openvino(source: Source, precision: Precision) -> Files:
     openvino = require("openvino", "openvino")
     graph, size = for_cpu(source.traced, source.network), source.network.preprocessing.size
     model = openvino.Core().read_model(graph.SerializeToString(), b"")
-    model.reshape({"pixels": [1, size, size, 3], "adapter": [1, *source.network.adapter_shape]})
+    shapes = {"pixels": [1, size, size, 3], "adapter": [1, *source.network.adapter_shape]}
+    used = {port.any_name for port in model.inputs}  # OpenVINO drops the others
+    model.reshape({name: shapes[name] for name in used & shapes.keys()})
     if precision == "int8":
-        model = quantise_for_openvino(model, graph, source.calibration)
+        model = quantise_for_openvino(
+            model, graph, [{name: feed[name] for name in used} for feed in source.calibration]
+        )
     openvino.save_model(model, source.scratch / "graph.xml", compress_to_fp16=precision == "fp16")
     return {path.suffix: path.read_bytes() for path in source.scratch.glob("graph.*")}
 

@@ -7,12 +7,21 @@ from time import perf_counter
 from typing import TypeVar
 
 from edge_cil_runtime.adapt.worker import Worker
+from edge_cil_runtime.backends import is_installed
 from edge_cil_runtime.classify.classifier import Answer
 from edge_cil_runtime.events import Emit, Event
+from edge_cil_runtime.model.manifest import Backbone
 from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.snapshot import Sample, Snapshot
 
-NO_TORCH = "torch is not installed, so LayerNorm is not adapting"
+
+def obstacle_to_steps(backbone: Backbone) -> str | None:
+    """Return why LayerNorm cannot adapt here, if it cannot."""
+    if not backbone.is_tunable:
+        return backbone.limitation
+    missing = [name for name in ("torch", "timm")[: 2 if backbone.timm else 1] if not is_installed(name)]
+    return f"{missing[0]} is not installed, so LayerNorm is not adapting" if missing else None
+
 
 Value = TypeVar("Value")
 

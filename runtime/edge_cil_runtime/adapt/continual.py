@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from edge_cil_runtime.adapt.base import NO_TORCH, Adaptation, Context
+from edge_cil_runtime.adapt.base import Adaptation, Context
 from edge_cil_runtime.adapt.drift import DriftDetector
 from edge_cil_runtime.adapt.search import EVIDENCE_FRAMES, Frame, Remedy, Search
 from edge_cil_runtime.adapt.steps import Steps
@@ -38,13 +38,13 @@ class _Measured(Sample):
 
 class Continual(Adaptation):
     def __init__(self, context: Context, snapshot: Snapshot) -> None:
-        self._searcher, self._steps = Worker(context.live), Steps(context)
+        self._searcher, self._steps = Worker(context.live), Steps(context, snapshot)
         super().__init__(context, self._searcher, self._steps.worker)
         self._snapshot, self._number = snapshot, 0
         self._remedy: Remedy | None = None
         self._forget()
-        if not self._steps.available:
-            context.emit(Event("not_adapting", f"{NO_TORCH}; only the picture is corrected"))
+        if self._steps.obstacle:
+            context.emit(Event("not_adapting", f"{self._steps.obstacle}; only the picture is corrected"))
         elif context.live and context.budget and self._steps.possible(snapshot.classifier):
             self._guarded(lambda: self._steps.network(snapshot.classifier))  # importing torch later would delay frames
 

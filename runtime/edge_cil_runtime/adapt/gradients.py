@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from edge_cil_runtime.classify.classifier import Classifier
 from edge_cil_runtime.classify.heads import Head
 from edge_cil_runtime.model.store import Store
-from edge_cil_runtime.network import load_vit
+from edge_cil_runtime.network import load_backbone
 from edge_cil_runtime.probes import probe_pictures
 
 ACTIVATION_BYTES = 75e6  # what one micro-batch may hold for its backward pass; a GPU allows a twentieth of its memory
@@ -28,14 +28,15 @@ class TrainableNetwork:
 
     def __init__(self, store: Store, classifier: Classifier, stop: Event | None = None) -> None:
         self.embedding_key, self._stop = classifier.manifest.embedding_key, stop or Event()
-        self.vit = load_vit(store, classifier.manifest.network)
-        self.device = self.vit.mean.device
+        self.backbone = load_backbone(store, classifier.manifest.network)
+        self.device = self.backbone.mean.device
         self.stored = self.tensor(classifier.norms)
         self.adapter = None if classifier.first_adapter is None else self.tensor(classifier.first_adapter[None])
-        backbone, on_gpu = self.vit.network.backbone, self.device.type == "cuda"
+        network, on_gpu = classifier.manifest.network, self.device.type == "cuda"
         allowed = torch.cuda.get_device_properties(self.device).total_memory / 20 if on_gpu else ACTIVATION_BYTES
-        # Each block keeps about ten times its tokens, in four bytes each.
-        self.micro_batch = max(1, int(allowed / (40 * backbone.depth * self.vit.positions.numel())))
+        # Each block keeps about ten times its features, in four bytes each. Most blocks have one for each 16 px.
+        features = (network.preprocessing.size // 16) ** 2 * network.backbone.width
+        self.micro_batch = max(1, int(allowed / (40 * network.backbone.depth * features)))
         # 0 is CUDA's lowest priority, so the engine's kernels go first.
         self._stream = torch.cuda.Stream(priority=0) if on_gpu else None
 
@@ -61,8 +62,8 @@ class TrainableNetwork:
         if self._stop.is_set():
             raise CancelledError
         *earlier, last = pixels.split(self.micro_batch)
-        parts = [checkpoint(self.vit, part, norms, self.adapter, use_reentrant=False) for part in earlier]
-        return torch.cat([*parts, self.vit(last, norms, self.adapter)])
+        parts = [checkpoint(self.backbone, part, norms, self.adapter, use_reentrant=False) for part in earlier]
+        return torch.cat([*parts, self.backbone(last, norms, self.adapter)])
 
 
 def publish(values: Tensor) -> np.ndarray:

@@ -23,7 +23,7 @@ class SharpnessAwareStudent(Student):
 
     def _set_gradient(self, views: Tensor, head: Head) -> None:
         greatest = math.log(len(head.prototypes))
-        top_quarter = 4 * (3 * self._network.vit.network.backbone.depth // 4)
+        top_quarter = 2 * (3 * len(self.norms) // 8)  # each LayerNorm has two rows
 
         def gradient() -> float:
             loss = self.accumulate(views, head, RELIABLE * greatest)

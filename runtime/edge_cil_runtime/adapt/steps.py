@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from edge_cil_runtime.adapt.base import Context
+from edge_cil_runtime.adapt.base import Context, obstacle_to_steps
 from edge_cil_runtime.adapt.correction import Correction
 from edge_cil_runtime.adapt.search import PLAUSIBLE, Candidate, Frame
 from edge_cil_runtime.adapt.worker import Worker
-from edge_cil_runtime.backends import is_installed
 from edge_cil_runtime.classify.classifier import Classifier
 from edge_cil_runtime.events import Event
 from edge_cil_runtime.snapshot import Snapshot
@@ -32,15 +31,15 @@ MAX_LOSS = 0.1  # the familiarity that adapted values may cost before they are d
 
 
 class Steps:
-    def __init__(self, context: Context) -> None:
-        self.available = is_installed("torch")
+    def __init__(self, context: Context, snapshot: Snapshot) -> None:
+        self.obstacle = obstacle_to_steps(snapshot.manifest.network.backbone)
         self.worker = Worker(context.live, low_priority=True)
         self._context = context
         self._network: TrainableNetwork | None = None
         self.drop()
 
     def possible(self, classifier: Classifier) -> bool:
-        return self.available and len(classifier.names) >= VARIED
+        return len(classifier.names) >= VARIED and not obstacle_to_steps(classifier.manifest.network.backbone)
 
     def drop(self) -> None:
         """Return to the stored values."""
@@ -66,10 +65,10 @@ class Steps:
 
     def start_if_due(self, snapshot: Snapshot, frames: Sequence[Frame], correction: Correction | None) -> None:
         """Start a step if one is due and safe. `frames` are what its values are checked on."""
-        if not self.available or self.worker.busy or self._unused < BATCH or self._taken >= MAX_STEPS:
+        if self.worker.busy or self._unused < BATCH or self._taken >= MAX_STEPS:
             return
         varied = min(_effective_classes(self._labels), len(self._newest)) >= VARIED
-        if varied and PLAUSIBLE <= np.mean(self._familiarities) < RECOVERED:
+        if varied and PLAUSIBLE <= np.mean(self._familiarities) < RECOVERED and self.possible(snapshot.classifier):
             pictures = list(self._newest.values())
             batch = np.stack(
                 [pictures[row] for row in np.random.default_rng(self._taken).permutation(len(pictures))[:BATCH]]

@@ -22,7 +22,7 @@ class Student:
         self.norms = network.stored.clone()
         if settings.parameters != "norms":
             self._teacher = copy.copy(network)
-            self._teacher.vit, self._teacher.adapter = copy.deepcopy((network.vit, network.adapter))
+            self._teacher.backbone, self._teacher.adapter = copy.deepcopy((network.backbone, network.adapter))
         self._trained = self._group(network, self.norms)
         self._teacher_values = self._group(self._teacher, self._teacher_norms)
         self._stored = [values.detach().clone() for values in self._trained]
@@ -110,7 +110,7 @@ class Student:
         if group == "adapter" and network.adapter is None:
             raise EdgeCilError("this model's first pass has no adapter to adapt; train it with --method plastic")
         adapter = [] if network.adapter is None else [network.adapter]
-        weights: dict[str, nn.Parameter] = dict(network.vit.named_parameters())
+        weights: dict[str, nn.Parameter] = dict(network.backbone.named_parameters())
         biases = [values for name, values in weights.items() if name.endswith(".bias")]
         groups: dict[str, list[Tensor]] = {
             "norms": [norms],

@@ -97,8 +97,8 @@ class Encoder(ABC):
             for picture, adapter in zip(pictures, adapters, strict=True)
         ]
         if not passes:
-            width = self.network.backbone.width
-            return {name: np.empty((0, 0, width) if name == "patches" else (0, width), np.float32) for name in outputs}
+            shapes = {"embedding": (0, self.network.embedding_width), "patches": (0, 0, self.network.patch_width)}
+            return {name: np.empty(shapes[name], np.float32) for name in outputs}
         parts = list(self._encode(passes, norms, outputs))
         features = {name: np.concatenate([part[name] for part in parts]) for name in outputs}
         if self.bias and "embedding" in features:

@@ -25,7 +25,7 @@ class OpenVinoEncoder(CpuEncoder):
         self.outputs = frozenset({"embedding", "patches"} & {name for port in compiled.outputs for name in port.names})
         idle: SimpleQueue[_Request] = SimpleQueue()
         for _ in range(callers):
-            idle.put(_Request(compiled.create_infer_request()))
+            idle.put(_Request(compiled))
 
         def run(one: Pass, norms: np.ndarray, outputs: Sequence[str]) -> Features:
             request = idle.get()
@@ -55,15 +55,16 @@ class OpenVinoEncoder(CpuEncoder):
 class _Request:
     """An inference request that copies LayerNorm values and adapters into its inputs only when they change."""
 
-    def __init__(self, request: Any) -> None:
-        self._request = request
-        self._pixels = request.get_tensor("pixels").data
+    def __init__(self, compiled: Any) -> None:
+        self._request = compiled.create_infer_request()
+        self._used = {name for port in compiled.inputs for name in port.names}  # OpenVINO drops the others
+        self._pixels = self._request.get_tensor("pixels").data
         self._inputs: dict[str, np.ndarray] = {}
 
     def run(self, one: Pass, norms: np.ndarray, outputs: Sequence[str]) -> Features:
         self._pixels[0] = one.picture
         for name, values in (("norms", norms), ("adapter", one.adapter)):
-            if self._inputs.get(name) is not values:
+            if name in self._used and self._inputs.get(name) is not values:
                 self._request.get_tensor(name).data[:] = self._inputs[name] = values
         results = self._request.infer(share_outputs=True)
         return {name: results[name].copy() for name in outputs}

@@ -13,8 +13,8 @@ from edge_cil_runtime.backends.base import Encoder, Features, Pass
 from edge_cil_runtime.backends.gpu import MAX_BATCH, AdapterCache, adapter_cache_shape
 from edge_cil_runtime.model.manifest import Network
 from edge_cil_runtime.model.store import Store
-from edge_cil_runtime.network import load_vit
-from edge_cil_runtime.network.vit import ViT
+from edge_cil_runtime.network import load_backbone
+from edge_cil_runtime.network.base import FrozenBackbone
 from edge_cil_runtime.probes import probe_pictures
 from edge_cil_runtime.threads import batched
 
@@ -33,18 +33,18 @@ class TorchEncoder(Encoder):
     name = "torch"
     outputs = frozenset({"embedding", "patches"})
 
-    def __init__(self, vit: ViT) -> None:
-        super().__init__(vit.network, "fp32")
-        self.vit = vit
+    def __init__(self, backbone: FrozenBackbone) -> None:
+        super().__init__(backbone.network, "fp32")
+        self.backbone = backbone
 
     def _encode(self, passes: Sequence[Pass], norms: np.ndarray, outputs: Sequence[str]) -> Iterator[Features]:
-        return (self._run_eager(self.vit, one, norms, outputs) for one in passes)
+        return (self._run_eager(self.backbone, one, norms, outputs) for one in passes)
 
     @torch.inference_mode()
-    def _run_eager(self, vit: ViT, one: Pass, norms: np.ndarray, outputs: Sequence[str]) -> Features:
-        tensor = vit.mean.new_tensor
+    def _run_eager(self, backbone: FrozenBackbone, one: Pass, norms: np.ndarray, outputs: Sequence[str]) -> Features:
+        tensor = backbone.mean.new_tensor
         adapter = None if one.adapter is self.no_adapter else tensor(one.adapter[None])
-        features = vit.encode(tensor(np.ascontiguousarray(one.picture)[None]), tensor(norms), adapter, outputs)
+        features = backbone.encode(tensor(np.ascontiguousarray(one.picture)[None]), tensor(norms), adapter, outputs)
         return {name: features[name].float().cpu().numpy() for name in outputs}
 
 
@@ -53,14 +53,14 @@ class CudaGraphEncoder(TorchEncoder):
 
     max_batch = MAX_BATCH
 
-    def __init__(self, vit: ViT, norms: np.ndarray) -> None:
-        super().__init__(vit)
-        self._captured = copy.deepcopy(vit).half()
+    def __init__(self, backbone: FrozenBackbone, norms: np.ndarray) -> None:
+        super().__init__(backbone)
+        self._captured = copy.deepcopy(backbone).half()
         if self._matches_fp32(self._captured, norms):
             self.precision = "fp16"
         else:
             log.warning("%s is inaccurate in fp16, so torch runs it in fp32", self.network.backbone.name)
-            self._captured = vit
+            self._captured = backbone
         size, like = self.network.preprocessing.size, self._captured.mean
         self._stream = torch.cuda.Stream(priority=-1)  # ahead of adaptation's backward passes
         self._stream.wait_stream(torch.cuda.current_stream())
@@ -87,11 +87,11 @@ class CudaGraphEncoder(TorchEncoder):
         with _capturing:
             self._graphs.clear()
 
-    def _matches_fp32(self, half: ViT, norms: np.ndarray) -> bool:
+    def _matches_fp32(self, half: FrozenBackbone, norms: np.ndarray) -> bool:
         passes = [Pass(picture, self.no_adapter) for picture in probe_pictures(self.network.preprocessing.size)]
         found, expected = (
-            np.concatenate([self._run_eager(vit, one, norms, ["embedding"])["embedding"] for one in passes])
-            for vit in (half, self.vit)
+            np.concatenate([self._run_eager(backbone, one, norms, ["embedding"])["embedding"] for one in passes])
+            for backbone in (half, self.backbone)
         )
         errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
         return bool((errors <= MAX_FP16_ERROR).all())
@@ -122,7 +122,7 @@ class CudaGraphEncoder(TorchEncoder):
                 parts = [{name: replayed[name][row : row + 1] for name in outputs} for row in range(len(batch))]
                 for row, part in enumerate(parts):
                     if not all(np.isfinite(feature).all() for feature in part.values()):  # FP16 overflowed
-                        parts[row] = self._run_eager(self.vit, batch[row], norms, outputs)
+                        parts[row] = self._run_eager(self.backbone, batch[row], norms, outputs)
             yield from parts
 
     @torch.inference_mode()
@@ -153,5 +153,5 @@ def _pinned(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def open_network(store: Store, network: Network, norms: np.ndarray) -> Encoder:
-    vit = load_vit(store, network)
-    return CudaGraphEncoder(vit, norms) if vit.mean.is_cuda else TorchEncoder(vit)
+    backbone = load_backbone(store, network)
+    return CudaGraphEncoder(backbone, norms) if backbone.mean.is_cuda else TorchEncoder(backbone)

@@ -178,8 +178,8 @@ class Tracker:
         if not track.misses:
             return False
         left = covered(track.expected(time), np.array([0, 0, *self._size])) < 0.3
-        return (
-            left or (track.misses > min(track.hits, 2) and time - track.seen > min(PATIENCE, track.seen - track.started))
+        return left or (
+            track.misses > min(track.hits, 2) and time - track.seen > min(PATIENCE, track.seen - track.started)
         )
 
     def _clip(self, box: np.ndarray) -> np.ndarray:

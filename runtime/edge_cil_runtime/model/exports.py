@@ -97,7 +97,7 @@ def _records(store: Store, network: Network) -> Iterator[tuple[str, Export | Dam
             yield target, Damaged(path, getattr(error, "strerror", None) or "it is not an export record")
             continue
         if export.network == network.digest():
-            complete = _is_complete(export, target, network.backbone.width)
+            complete = _is_complete(export, target, network.embedding_width)
             yield target, export if complete else Damaged(path, "parts of the record are missing or wrong")
 
 

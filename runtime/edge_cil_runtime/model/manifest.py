@@ -3,7 +3,7 @@
 import hashlib
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, StringConstraints, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
 from edge_cil_runtime.settings import DEFAULT_REJECT_RATE, Method, Tuning
 
@@ -38,15 +38,49 @@ class Preprocessing(Record):
     crop: float | None = None  # the fraction of the short side that a centre crop keeps; None uses the whole frame
 
 
+def optional(default: Any) -> Any:
+    """A field that is not written while it has its default, so that the digests of stored networks stay the same."""
+    return Field(default, exclude_if=lambda value: value == default)
+
+
+class TimmModel(Record):
+    """How to build a backbone from timm's definition."""
+
+    architecture: str
+    arguments: dict[str, Any] = {}
+    norm_widths: tuple[int, ...] = ()  # the length of each row of `norms`; only a ConvNeXt has them
+    patch_level: int | None = None  # for the others: which of timm's intermediate maps gives the patch features
+    patch_width: int
+
+    def __hash__(self) -> int:
+        return hash(self.digest())
+
+
 class Backbone(Record):
     name: str
     weights: Digest
     norms: Digest  # stored separately, so that an exported model runs without reading the weights
     width: int
     depth: int
-    heads: int
-    eps: float
-    activation: Literal["gelu", "gelu_tanh", "quick_gelu"]
+    heads: int = 0  # this and the next two describe a ViT with a class token
+    eps: float = 0.0
+    activation: Literal["gelu", "gelu_tanh", "quick_gelu"] = "gelu"
+    timm: TimmModel | None = optional(None)  # this describes any other backbone
+
+    @property
+    def norm_widths(self) -> tuple[int, ...]:
+        """The length of each LayerNorm's scale, and of its bias, in the order of use."""
+        return self.timm.norm_widths if self.timm else (self.width,) * (4 * self.depth + 2)
+
+    @property
+    def is_tunable(self) -> bool:
+        """Whether it takes adapters and LayerNorm values."""
+        return bool(self.norm_widths)
+
+    @property
+    def limitation(self) -> str:
+        """What to tell the user of a backbone that is not tunable."""
+        return f"{self.name} has no adapters and no LayerNorm step, which need a ConvNeXt or a ViT with a class token"
 
 
 class Network(Record):
@@ -57,10 +91,38 @@ class Network(Record):
     tuning: Tuning
     rank: int
     blocks: int  # adapters sit in this many last blocks
+    patch_blocks: tuple[int, ...] = optional(())  # see `patch_depths`
+    mean_patch: float = optional(0)  # the weight of the mean patch feature in the embedding; 0 leaves it out
+
+    @property
+    def patch_depths(self) -> tuple[int, ...]:
+        """The blocks that give the patch features, counted from 1."""
+        return self.patch_blocks or (max(1, 2 * self.backbone.depth // 3),)
+
+    @property
+    def patch_width(self) -> int:
+        return self.backbone.timm.patch_width if self.backbone.timm else len(self.patch_depths) * self.backbone.width
+
+    @property
+    def embedding_width(self) -> int:
+        return self.backbone.width + (self.patch_width if self.mean_patch else 0)
+
+    @property
+    def embedding_parts(self) -> tuple[str, ...]:
+        """All that the frozen backbone's embeddings depend on."""
+        backbone, middle = self.backbone, f"{self.mean_patch:g} {self.patch_depths}" if self.mean_patch else ""
+        return backbone.weights, backbone.norms, self.preprocessing.digest(), middle
+
+    @property
+    def norms_shape(self) -> tuple[int, int]:
+        """Each row is padded to the backbone's width. A backbone that is not tunable ignores its one row."""
+        return len(self.backbone.norm_widths) or 1, self.backbone.width
 
     @property
     def adapter_shape(self) -> tuple[int, int, int]:
         """The shape of what a task trains: [blocks, rows, width]. Zeros leave the backbone unchanged."""
+        if not self.blocks:
+            return 1, 1, 1  # it is ignored, but every graph has the same inputs
         rows = {
             "adapter": 2 * self.rank + 2,  # the down weight, the up weight, the up bias, the down bias padded to a row
             "vpt": self.rank,  # prompt tokens
@@ -118,9 +180,7 @@ class Manifest(Record):
     @property
     def embedding_key(self) -> str:
         """A digest that is equal for two models exactly when their first passes give the same embeddings."""
-        backbone = self.network.backbone
-        parts = (backbone.weights, backbone.norms, self.network.preprocessing.digest(), self.first_adapter or "")
-        return digest_of("".join(parts).encode())
+        return digest_of("".join((*self.network.embedding_parts, self.first_adapter or "")).encode())
 
     def blobs(self) -> set[str]:
         """Return the digests of the blobs that this revision needs."""

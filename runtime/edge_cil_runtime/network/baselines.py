@@ -58,8 +58,8 @@ class SsfBlock(Block):
 class SsfViT(ViT):
     block_type = SsfBlock
 
-    def embed_patches(self, images: Tensor, first_adapter: Tensor | None) -> Tensor:
-        return modulate(super().embed_patches(images, None), first_adapter, PATCH)
+    def project_patches(self, images: Tensor, first_adapter: Tensor | None) -> Tensor:
+        return modulate(super().project_patches(images, None), first_adapter, PATCH)
 
-    def pool(self, tokens: Tensor, norms: Sequence[Tensor], last_adapter: Tensor | None) -> Tensor:
-        return modulate(super().pool(tokens, norms, None)[:, None], last_adapter, FINAL)[:, 0]
+    def pool(self, stream: Tensor, norms: Sequence[Tensor], last_adapter: Tensor | None) -> Tensor:
+        return modulate(super().pool(stream, norms, None)[:, None], last_adapter, FINAL)[:, 0]

@@ -72,7 +72,7 @@ class LocalPeer:
             device=self.store.device,
             backbone=as_text(manifest.network.backbone.name),
             embedding_key=manifest.embedding_key,
-            width=manifest.network.backbone.width,
+            width=manifest.network.embedding_width,
             keep_photos=manifest.keep_photos,
             room=max(0, MAX_KEPT_PHOTOS - len(kept)),
             shards={

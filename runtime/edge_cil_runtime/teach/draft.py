@@ -232,7 +232,9 @@ class Draft:
             log.warning("%r is damaged, and is left out of the answers; to remove it, run: %s", entry.name, command)
         classes = tuple(entry for entry in self.entries() if entry not in damaged)
         self.update(classes=classes, damaged=damaged)
-        self.fit, head, tasks = fit_heads(self.manifest, list(map(self.photos, classes)), self.background, self.stage)
+        self.fit, head, tasks = fit_heads(
+            self.manifest, list(map(self.photos, classes)), self.background, self.stage, self.read
+        )
         self.update(head=head, tasks=tasks)
         self._needs_fit = False
         return self.manifest

@@ -26,7 +26,7 @@ def adapter_helps(mistakes: int, without_it: int) -> bool:
 
 
 def fit_heads(
-    manifest: Manifest, photos: Sequence[Photos], background: np.ndarray, stage: Stage
+    manifest: Manifest, photos: Sequence[Photos], background: np.ndarray, stage: Stage, read: Callable[[str], Arrays]
 ) -> tuple[Fit | None, str | None, tuple[Task, ...]]:
     """Return the first pass's fit, its head's digest, and the tasks. `photos` are those of the manifest's classes."""
     if not photos:

@@ -50,7 +50,7 @@ class Pack:
         """Return the pack's features if they mean something to this model, and else none."""
         if self.embedding_key != manifest.embedding_key or not len(self.photos):
             return NO_PHOTOS
-        if self.photos.raw.shape[1] != manifest.network.backbone.width:
+        if self.photos.raw.shape[1] != manifest.network.embedding_width:
             raise EdgeCilError("the embeddings that arrived do not fit this model's backbone")
         return self.photos
 

@@ -12,7 +12,7 @@ from edge_cil.training.settings import RECIPES, TrainSettings, resolve_settings
 from edge_cil_runtime.classify.heads import unit
 from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.model.store import Store
-from edge_cil_runtime.network import load_vit
+from edge_cil_runtime.network import load_backbone
 from edge_cil_runtime.teach.draft import Draft
 from tests.conftest import FIRST_TASK, SECOND_TASK, cli, save_backbone
 from tests.stored import counts
@@ -126,7 +126,10 @@ def test_dpta_answers_as_its_published_rule(tmp_path, backbone, photos, both, fi
     edge_cil.train(tmp_path, both, backbone=backbone, method="dpta", tasks=3, **options)
     store = Store(tmp_path)
     manifest = store.manifest()
-    vit, norms = load_vit(store, manifest.network), torch.tensor(store.get(manifest.network.backbone.norms)["norms"])
+    vit, norms = (
+        load_backbone(store, manifest.network),
+        torch.tensor(store.get(manifest.network.backbone.norms)["norms"]),
+    )
     own = {entry.name: entry.adapter for entry in manifest.classes}
     queries = sorted((photos / "test").glob("*/*"))
 

@@ -222,7 +222,7 @@ def test_values_that_fail_the_check_never_answer_a_frame(loaded, belt, stepping,
 
 @pytest.mark.workstation
 def test_when_a_step_fails_the_stream_goes_on_unadapted(loaded, belt, stepping, monkeypatch):
-    monkeypatch.setattr("edge_cil_runtime.adapt.gradients.load_vit", None)
+    monkeypatch.setattr("edge_cil_runtime.adapt.gradients.load_backbone", None)
     items = shifted(belt, 44)
     stream = stream_of(loaded, items)
     events, answers = events_of(stream), list(stream)

@@ -44,7 +44,7 @@ def test_the_gradient_is_that_of_the_papers_equations(loaded, pictures, micro_ba
     student.accumulate(views, head)
 
     def probabilities(view, norms):
-        return (head.logits(network.vit(view[None], norms))[0] / QUICK["temperature"]).softmax(0)
+        return (head.logits(network.backbone(view[None], norms))[0] / QUICK["temperature"]).softmax(0)
 
     norms, entropies, divergences = network.stored.clone().requires_grad_(), 0, 0
     for image in views:
@@ -74,7 +74,7 @@ def test_after_a_hand_over_the_engine_agrees_with_torch(exported, pictures, back
     with edge_cil.load(exported, backend=backend) as model:
         network, student = student_of(model, lr=0.5)
         norms, _ = student.adapt(pictures, model.classifier)
-        expected = network.vit(network.tensor(pictures[:1]), network.tensor(norms))[0].cpu().numpy()
+        expected = network.backbone(network.tensor(pictures[:1]), network.tensor(norms))[0].cpu().numpy()
         adapted, stored = (model.snapshot.embed(pictures[:1], norms=one) for one in (norms, model.classifier.norms))
         error = np.linalg.norm(adapted - expected)
         assert error < 0.01 * np.linalg.norm(expected)

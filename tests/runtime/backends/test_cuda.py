@@ -16,7 +16,7 @@ from tests.runtime.backends.encoding import PICTURES, embed, opened, random_call
 torch = pytest.importorskip("torch")
 
 from edge_cil_runtime.backends.torch import CudaGraphEncoder, TorchEncoder  # noqa: E402
-from edge_cil_runtime.network import load_vit  # noqa: E402
+from edge_cil_runtime.network import load_backbone  # noqa: E402
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")]
 
@@ -33,7 +33,7 @@ def norms(trained):
 
 
 def vit_of(folder):
-    return load_vit(*read_network(folder)[:2])
+    return load_backbone(*read_network(folder)[:2])
 
 
 def test_training_uses_the_gpu_and_learns(tmp_path, backbone, photos):

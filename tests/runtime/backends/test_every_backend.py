@@ -79,9 +79,9 @@ def reference(request):
             yield encoder
         return
     from edge_cil_runtime.backends.torch import TorchEncoder
-    from edge_cil_runtime.network import load_vit
+    from edge_cil_runtime.network import load_backbone
 
-    yield TorchEncoder(load_vit(*read_network(request.getfixturevalue("trained"))[:2]).cpu())
+    yield TorchEncoder(load_backbone(*read_network(request.getfixturevalue("trained"))[:2]).cpu())
 
 
 def test_each_pass_gets_its_own_picture_adapter_and_layernorm_values(encoder, norms, reference):

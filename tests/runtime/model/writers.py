@@ -41,7 +41,7 @@ def status_of(pid):
 
 def make_pack(folder, name, seed):
     manifest, generator = Store(folder).manifest(), np.random.default_rng(seed)
-    embeddings = generator.normal(size=(3, manifest.network.backbone.width)).astype(np.float32)
+    embeddings = generator.normal(size=(3, manifest.network.embedding_width)).astype(np.float32)
     photos = Photos.of([generator.bytes(8).hex() for _ in embeddings], np.zeros((3, LOOK_SIZE)), embeddings)
     changes = ChangeLog()
     changes.add(name, dict.fromkeys(photos.ids, ""))

@@ -6,7 +6,7 @@ import timm
 import torch
 
 from edge_cil.training.settings import TrainSettings
-from edge_cil_runtime.network import create_vit
+from edge_cil_runtime.network import create_backbone
 from tests.conftest import import_backbone, save_backbone
 
 RANK = 3
@@ -48,8 +48,10 @@ def with_ssf(source, array):
 @pytest.mark.parametrize(("tuning", "tune"), [("adapter", with_adapters), ("vpt", with_prompts), ("ssf", with_ssf)])
 @torch.no_grad()
 def test_each_picture_gets_its_own_tuning_and_zeros_are_none(backbone, tuning, tune, blocks):
-    network, weights, norms = import_backbone(TrainSettings(backbone=backbone, tuning=tuning, rank=RANK, blocks=blocks))
-    vit, norms = create_vit(network, weights), torch.tensor(norms)
+    network, weights, norms = import_backbone(
+        TrainSettings(method="dpta", backbone=backbone, tuning=tuning, rank=RANK, blocks=blocks)
+    )
+    vit, norms = create_backbone(network, weights), torch.tensor(norms)
     torch.manual_seed(0)
     pixels, array = torch.randint(256, (2, 224, 224, 3)), 0.3 * torch.randn(network.adapter_shape)
     source = timm.create_model(f"local-dir:{backbone}", pretrained=True).eval()
@@ -67,8 +69,10 @@ def test_patches_are_a_middle_blocks_tokens_and_are_computed_only_when_asked_for
     torch.manual_seed(0)
     shape = {"depth": depth, "embed_dim": 24, "num_heads": 2, "reg_tokens": 2}
     source = timm.create_model("vit_tiny_patch16_224", num_classes=0, **shape).eval()
-    network, weights, norms = import_backbone(TrainSettings(backbone=save_backbone(source, tmp_path, **shape)))
-    vit, norms, pixels = create_vit(network, weights), torch.tensor(norms), torch.randint(256, (2, 224, 224, 3))
+    network, weights, norms = import_backbone(
+        TrainSettings(method="dpta", backbone=save_backbone(source, tmp_path, **shape))
+    )
+    vit, norms, pixels = create_backbone(network, weights), torch.tensor(norms), torch.randint(256, (2, 224, 224, 3))
     block = {1: 0, 2: 0, 5: 2}[depth]
     images = pixels.permute(0, 3, 1, 2) / 127.5 - 1
     [expected] = source.forward_intermediates(images, [block], norm=True, output_fmt="NLC", intermediates_only=True)

@@ -68,7 +68,7 @@ class TensorRtEncoder(Encoder):
         with self._device.current():
             self._load(graph, cancelled)
             self._allocate()
-            if self.layernorm == "refit":
+            if self.layernorm == "refit" and self.network.backbone.is_tunable:
                 self._refitter = self._create_refitter()
             blank = Pass(np.zeros_like(self._host["pixels"][0]), self.no_adapter)
             for count in range(MAX_BATCH, 0, -1):  # CUDA loads kernels at their first use
@@ -90,7 +90,7 @@ class TensorRtEncoder(Encoder):
         self._stream = self._device.high_priority_stream()
         self._set_batch_size(MAX_BATCH)
         shapes = {name: tuple(self._context.get_tensor_shape(name)) for name in self._tensors}
-        shapes["norms"] = (len(norm_names(self.network)), self.network.backbone.width)  # a refit reads it too
+        shapes["norms"] = self.network.norms_shape  # a refit reads it too
         for name, shape in shapes.items():
             dtype = np.dtype(dtypes.get(name, np.float32))
             self._memory[name] = cuda.mem_alloc(int(np.prod(shape)) * dtype.itemsize)
@@ -107,8 +107,9 @@ class TensorRtEncoder(Encoder):
         checked(trt, self._engine.refittable, "build a refittable engine")
         refitter = trt.Refitter(self._engine, logger(trt))
         refitter.weights_validation = False  # `_switch_norms` validates them on the host
+        widths = self.network.backbone.norm_widths
         for index, name in enumerate(norm_names(self.network)):
-            weights = trt.Weights(trt.float32, int(self._memory["norms"]) + index * rows[0].nbytes, rows.shape[1])
+            weights = trt.Weights(trt.float32, int(self._memory["norms"]) + index * rows[0].nbytes, widths[index])
             checked(trt, refitter.set_named_weights(name, weights, trt.TensorLocation.DEVICE), f"refit {name}")
         if missing := refitter.get_missing_weights():
             raise EngineFailed(f"TensorRT cannot refit LayerNorm without {', '.join(missing)}")

@@ -11,6 +11,8 @@ from edge_cil_runtime.model.manifest import Network
 
 def norm_names(network: Network) -> list[str]:
     """Return the name of the graph's weight for each row of `norms`."""
+    if timm := network.backbone.timm:
+        return [f"norms.{row}" for row in range(len(timm.norm_widths))]
     layers = [f"blocks.{block}.norm{number}" for block in range(network.backbone.depth) for number in (1, 2)]
     return [f"{layer}.{part}" for layer in (*layers, "norm") for part in ("weight", "bias")]
 
@@ -26,11 +28,16 @@ def with_norms_input(content: bytes, network: Network) -> bytes:
     onnx = import_dependency("onnx")
     model, names = onnx.load_from_string(content), norm_names(network)
     graph, helper = model.graph, onnx.helper
+    dtype = onnx.TensorProto.FLOAT
     for weight in [weight for weight in graph.initializer if weight.name in names]:
-        row, dtype = names.index(weight.name), weight.data_type
-        graph.node.insert(0, helper.make_node("Gather", ["norms", f"row.{row}"], [weight.name], f"/norms/{row}"))
+        row, dtype, [length] = names.index(weight.name), weight.data_type, weight.dims
+        padded = weight.name if length == network.backbone.width else f"{weight.name}.padded"
+        if padded != weight.name:
+            graph.initializer.append(onnx.numpy_helper.from_array(np.arange(length, dtype=np.int32), f"columns.{row}"))
+            graph.node.insert(0, helper.make_node("Gather", [padded, f"columns.{row}"], [weight.name]))
+        graph.node.insert(0, helper.make_node("Gather", ["norms", f"row.{row}"], [padded], f"/norms/{row}"))
         weight.CopyFrom(helper.make_tensor(f"row.{row}", onnx.TensorProto.INT32, [], [row]))
-    graph.input.append(helper.make_tensor_value_info("norms", dtype, [len(names), network.backbone.width]))
+    graph.input.append(helper.make_tensor_value_info("norms", dtype, network.norms_shape))
     return model.SerializeToString()
 
 
