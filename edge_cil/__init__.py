@@ -3,5 +3,6 @@
 from edge_cil.api import evaluate, export, load, rebuild, train
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.settings import PlasticSettings
+from edge_cil_runtime.zones import Zone
 
-__all__ = ["EdgeCilError", "PlasticSettings", "evaluate", "export", "load", "rebuild", "train"]
+__all__ = ["EdgeCilError", "PlasticSettings", "Zone", "evaluate", "export", "load", "rebuild", "train"]

@@ -46,7 +46,7 @@ def test_imports_point_downwards(level):
 
 
 RUNTIME_LAYERS = [  # from the bottom
-    {"__init__", "errors", "limits", "settings", "threads", "probes", "bit_depth", "images", "events"},
+    {"__init__", "errors", "limits", "settings", "threads", "probes", "bit_depth", "images", "events", "zones"},
     *({name} for name in ("sources", "model", "network", "backends", "inference", "classify")),
     {"found", "detect"},
     {"snapshot", "results", "drawing"},

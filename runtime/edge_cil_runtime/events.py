@@ -1,9 +1,10 @@
-"""Things that happen beside a stream's answers, such as a lost camera."""
+"""Things that happen beside a stream's answers, such as a lost camera or a change of state."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
+from uuid import uuid4
 
 EventKind = Literal[
     "camera_lost",
@@ -22,7 +23,11 @@ EventKind = Literal[
     "model_unreadable",
     "synced",
     "sync_failed",
+    "state",
+    "item",
+    "totals",
 ]
+FINDINGS = ("state", "item", "totals")  # these tell what the camera saw; the others are notices, which are logged
 
 
 def timestamp(seconds: float | None = None) -> str:
@@ -37,9 +42,34 @@ class Event:
     message: str
     timestamp: str = field(default_factory=timestamp)
     camera: str | None = None  # the pipeline fills this in
+    zone: str | None = None
+    event_id: str = field(default_factory=lambda: uuid4().hex, compare=False)  # it lets a receiver drop repeats
 
     def to_dict(self) -> dict[str, Any]:
-        return {"event": self.kind, "message": self.message, "timestamp": self.timestamp, "camera": self.camera}
+        place = {"camera": self.camera} | ({"zone": self.zone} if self.zone else {})
+        return {"event": self.kind, **self._details(), "timestamp": self.timestamp, **place, "event_id": self.event_id}
+
+    def _details(self) -> dict[str, Any]:
+        return {"message": self.message}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateEvent(Event):
+    """A zone's label has changed."""
+
+    label: str | None
+    confidence: float
+    previous: str | None
+    time: float  # seconds into the stream
+
+    @classmethod
+    def of(cls, label: str | None, confidence: float, previous: str | None, time: float, zone: str | None) -> Event:
+        message = label or "unknown"
+        return cls("state", message, zone=zone, label=label, confidence=confidence, previous=previous, time=time)
+
+    def _details(self) -> dict[str, Any]:
+        state = {"label": self.label, "confidence": self.confidence, "previous": self.previous}
+        return {"state": state, "time": self.time}
 
 
 Emit = Callable[[Event], None]  # any thread may call it

@@ -35,6 +35,7 @@ class Record:
     # Only a stream's records have the rest.
     timestamp: str | None = None
     camera: str | None = None
+    zone: str | None = None  # if the stream has zones
     frame: int | None = None
     time: float | None = None
     age_ms: float | None = None

@@ -11,6 +11,7 @@ Method = Literal["cascade", "dpta", "plastic", "simplecil", "ranpac"]
 Tuning = Literal["adapter", "vpt", "ssf"]
 BackendName = Literal["auto", "tensorrt", "openvino", "onnxruntime", "torch"]
 AdaptMode = Literal["continual", "plastic", "off"]
+ItemMode = Literal["one", "many"]
 
 DEFAULT_REJECT_RATE = 0.03  # the fraction of photos of known classes that a model calls unknown
 
@@ -78,6 +79,12 @@ class StreamSettings(Settings):
         "The frame rate of a source that states none, such as a folder or a snapshot URL.",
         least=0.001,
         most=10_000,
+    )
+    dwell: float | None = setting(
+        None, "Hold a state: change the label only once another has lasted this many seconds.", least=0, most=86_400
+    )
+    items: ItemMode | None = setting(
+        None, "Report each thing once. one is for a scale or a gate; many finds and follows several objects."
     )
 
 

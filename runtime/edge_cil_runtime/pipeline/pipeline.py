@@ -3,79 +3,93 @@
 import logging
 import threading
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
-from itertools import groupby, islice, takewhile
-from time import perf_counter, time
+from functools import partial
+from itertools import takewhile
+from time import perf_counter
 from typing import TypeVar
 
+import numpy as np
+
 from edge_cil_runtime.adapt import create_adaptation
-from edge_cil_runtime.adapt.base import Context
-from edge_cil_runtime.classify.classifier import Answer
+from edge_cil_runtime.adapt.base import Adaptation, Context
+from edge_cil_runtime.classify.preprocess import picture_size
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.events import Event, timestamp
+from edge_cil_runtime.events import FINDINGS, Event
+from edge_cil_runtime.images import open_image
 from edge_cil_runtime.inference import ModelClosed, Priority
 from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.pipeline.regions import kept_region
-from edge_cil_runtime.pipeline.sampling import PinnedFrame, Sampled, Selector, to_samples
-from edge_cil_runtime.pipeline.smoothing import Smoother
+from edge_cil_runtime.pipeline.sampling import Sampled, Selected, to_samples
+from edge_cil_runtime.pipeline.turns import BUDGET_TURNS, reserved
+from edge_cil_runtime.pipeline.zone import Reading, ZoneStage
 from edge_cil_runtime.results import Result
 from edge_cil_runtime.settings import PlasticSettings, StreamSettings
 from edge_cil_runtime.sinks.base import Sink
-from edge_cil_runtime.snapshot import Sample
-from edge_cil_runtime.sources.frames import Frame, Region, Roi, Source
+from edge_cil_runtime.snapshot import Sample, Snapshot
+from edge_cil_runtime.sources.frames import Frame, Region, Source
 from edge_cil_runtime.sources.live import newest, paced
 from edge_cil_runtime.threads import batched, cores, ordered_map
+from edge_cil_runtime.zones import Zone
 
 log = logging.getLogger("edge_cil")
 
 FILE_BATCH = 4  # frames of a file that are answered together; the same on every machine, so that adaptation repeats
 
-Item = TypeVar("Item")
-Answered = tuple[PinnedFrame, list[tuple[Sample, Answer]]]
+Value = TypeVar("Value")
+Batch = list[list[Value]]  # for each frame, a value for each zone
 
 
 class Pipeline:
-    """Iterate over it once for its results. Each result and each event also goes to every sink."""
+    """Iterate over it once for its results, one for each zone of each frame. Results and events also go to its sinks."""
 
     def __init__(
         self,
         model: Model,
         source: Source,
         settings: StreamSettings,
-        roi: Roi | None = None,
+        zones: Mapping[str | None, Zone] | None = None,
         plastic: PlasticSettings | None = None,
         pictures: bool = False,
         one_at_a_time: bool = False,
+        name: str | None = None,
     ) -> None:
         """With `one_at_a_time`, a file's frames have a camera's latency, but fewer are answered each second."""
-        self.model, self.source = model, source
+        self.source, self.name, self.is_named = source, name or source.name, name is not None
         self.live = settings.realtime or source.kind == "camera"
         self.sinks: list[Sink] = []
         self.counts: Counter[str] = Counter()  # of frames: answered, reused, missed and dropped
-        self._on_the_clock = self.live or model.budget is not None
-        self._one_at_a_time = one_at_a_time or self._on_the_clock
         self._stop, self._starting = threading.Event(), threading.Lock()
         self._early_events: list[Event] | None = []  # they wait here until the sinks are attached
         self._unreadable: dict[str, None] = {}  # each message once, although a looped source repeats them
         self._source_error: Exception | None = None
-        is_video = source.kind != "folder"
-        self._selector = Selector(model, roi or kept_region(model.store, source), settings.reuse and is_video, pictures)
-        self._smoother = Smoother() if settings.smooth and is_video else None
-        context = Context(model.store, self.live, model.budget, self.emit, self._stop)
-        mode = settings.adapt or ("continual" if is_video else "off")
-        self.adaptation = create_adaptation(mode, context, model.snapshot, plastic or PlasticSettings())
+        self._keep_pictures = pictures
+        self.zones = [
+            self._start_zone(zone_name, replace(zone, model=zone.model or model), settings, plastic)
+            for zone_name, zone in (zones or {None: Zone()}).items()
+        ]
+        self.models = list(dict.fromkeys(zone.model for zone in self.zones))
+        self._placed = not any(zone.zone.roi or zone.zone.line for zone in self.zones)
+        self._has_budget = any(one.budget is not None for one in self.models)
+        self._on_the_clock = self.live or self._has_budget
+        self._one_at_a_time = one_at_a_time or self._on_the_clock
+
+    @property
+    def model(self) -> Model:
+        """The first zone's model."""
+        return self.zones[0].model
+
+    @property
+    def adaptation(self) -> Adaptation:
+        """The first zone's adaptation."""
+        return self.zones[0].adaptation
 
     @property
     def region(self) -> Region | None:
-        """The part of the frame that the model sees. A new one holds from the next frame."""
-        region = self._selector.region
-        return region if isinstance(region, Region) else None
-
-    @region.setter
-    def region(self, region: Region | None) -> None:
-        self._selector.region = region
+        """The part of the frame that the first zone sees."""
+        return self.zones[0].region
 
     def stop(self) -> None:
         """End the stream. Any thread or signal handler may call this.
@@ -88,20 +102,22 @@ class Pipeline:
 
     def skip_reuse(self) -> None:
         """Answer the next frame even if nothing has moved."""
-        if self._selector.gate:
-            self._selector.gate.expire()
+        for zone in self.zones:
+            zone.skip_reuse()
 
-    def emit(self, event: Event) -> None:
-        """Log an event, and send it to the sinks. Any thread may call this."""
+    def emit(self, event: Event, zone: str | None = None) -> None:
+        """Send an event to the sinks, and log it if it is a notice. Any thread may call this."""
+        event = replace(event, camera=self.name, zone=event.zone or zone)
         with self._starting:
             if self._early_events is not None:
                 return self._early_events.append(event)
         if event.kind == "unreadable":
             self._unreadable[event.message] = None
-        else:
-            log.log(logging.INFO if event.kind.startswith("correction") else logging.WARNING, "%s", event.message)
+        elif event.kind not in FINDINGS:
+            level = logging.INFO if event.kind.startswith("correction") else logging.WARNING
+            log.log(level, "%s", ": ".join(filter(None, (self.is_named and self.name, event.zone, event.message))))
         for sink in self.sinks:
-            sink.on_event(replace(event, camera=self.source.name))
+            sink.on_event(event)
 
     def __iter__(self) -> Iterator[Result]:
         """Unreadable files and frames do not end a stream. They are raised together after its last result."""
@@ -116,20 +132,34 @@ class Pipeline:
         if self._unreadable:
             raise EdgeCilError("\n".join(self._unreadable))
 
+    def _start_zone(
+        self, name: str | None, zone: Zone, settings: StreamSettings, plastic: PlasticSettings | None
+    ) -> ZoneStage:
+        model, source = zone.model, self.source
+        context = Context(model.store, self.live, model.budget, partial(self.emit, zone=name), self._stop)
+        mode = settings.adapt or ("off" if source.kind == "folder" else "continual")
+        adaptation = create_adaptation(mode, context, model.snapshot, plastic or PlasticSettings())
+        stage = ZoneStage(name, zone, source, settings, adaptation)
+        if name is None and zone.roi is None:
+            stage.region = kept_region(model.store, source)
+        return stage
+
     def _start(self, stack: ExitStack) -> None:
         with self._starting:
             early, self._early_events = self._early_events, None
         if early is None:
             raise EdgeCilError("a stream can be read only once; call model.stream again for another")
-        for event in early:
+        for event in {(event.kind, event.message): event for event in early}.values():  # zones repeat each other
             self.emit(event)
         for sink in self.sinks:
-            self._selector.keep_pictures |= sink.needs_pictures
+            self._keep_pictures |= sink.needs_pictures
             stack.callback(sink.close)
-        stack.callback(self.adaptation.close)
-        threading.Thread(target=self.model.watch, args=(self._stop, self.emit), name="revisions", daemon=True).start()
+        for zone in self.zones:
+            stack.callback(zone.adaptation.close)
+        for model in self.models:
+            threading.Thread(target=model.watch, args=(self._stop, self.emit), name="revisions", daemon=True).start()
 
-    def _until_stopped(self, items: Iterable[Item]) -> Iterator[Item]:
+    def _until_stopped(self, items: Iterable[Value]) -> Iterator[Value]:
         return takewhile(lambda _: not self._stop.is_set(), items)
 
     def _read(self) -> Iterator[Frame | Event]:
@@ -139,95 +169,118 @@ class Pipeline:
         except Exception as error:
             self._source_error = error
 
-    def _answered(self) -> Generator[Answered, None, None]:
+    def _answered(self) -> Generator[list[Reading], None, None]:
         items = self._read()
         if self.live:
             batches = self._answer_newest(items if self.source.kind == "camera" else paced(items, self._stop))
+        elif self._has_budget:
+            batches = self._answer_each(self._until_stopped(items))
         elif self._one_at_a_time:
-            batches = self._answer_in_turn(self._until_stopped(items))
+            batches = self._answer_in_order(self._until_stopped(items))
         else:
             # The next batch is decoded and scaled while the engine runs this one.
-            selected = self._selector.select(self._until_stopped(items))
+            selected = map(self._select, self._until_stopped(items))
             sampled = ordered_map(to_samples, selected, min(cores(), FILE_BATCH), FILE_BATCH)
             batches = ordered_map(self._answer, self._adapted(sampled, FILE_BATCH), workers=2, ahead=1)
         for batch in batches:
             yield from batch
 
-    def _answer_newest(self, items: Iterator[Frame | Event]) -> Iterator[list[Answered]]:
+    def _turn(self) -> AbstractContextManager[None]:
+        """Without a budget cameras do not take turns, so that the engine can batch their frames."""
+        return BUDGET_TURNS.taken() if self._has_budget else nullcontext()
+
+    def _answer_newest(self, items: Iterator[Frame | Event]) -> Iterator[Batch[Reading]]:
         with ExitStack() as stack:
 
-            def reserve_engine() -> None:
-                stack.enter_context(self.model.open_snapshot.queue.reserved())
+            def reserve_engines() -> None:
+                stack.enter_context(self._turn())
+                stack.enter_context(reserved(model.open_snapshot.queue for model in self.models))
 
-            for item in newest(items, self._stop, reserve_engine):
-                batches = list(self._answer_in_turn([item]))
+            for item in newest(items, self._stop, reserve_engines):
+                batches = list(self._answer_in_order([item]))
                 stack.close()
                 yield from batches
 
-    def _answer_in_turn(self, items: Iterable[Frame | Event]) -> Iterator[list[Answered]]:
-        return map(self._answer, self._adapted(map(to_samples, self._selector.select(items)), 1))
+    def _answer_each(self, items: Iterable[Frame | Event]) -> Iterator[Batch[Reading]]:
+        for item in items:
+            with self._turn():
+                batches = list(self._answer_in_order([item]))
+            yield from batches
 
-    def _adapted(self, items: Iterable[Sampled | Event], batch_size: int) -> Iterator[list[Sampled]]:
-        """Give batches that share a snapshot, with their samples as the network is to see them."""
+    def _answer_in_order(self, items: Iterable[Frame | Event]) -> Iterator[Batch[Reading]]:
+        return map(self._answer, self._adapted(map(to_samples, map(self._select, items)), 1))
+
+    def _select(self, frame: Frame | Event) -> list[Selected] | Event:
+        if isinstance(frame, Event):
+            return frame
+        taken = perf_counter()
+        try:
+            if len(self.zones) > 1 and not isinstance(frame.picture, np.ndarray):  # or each zone would decode it
+                frame = replace(frame, picture=np.asarray(open_image(frame.picture)))
+            size = None if self._placed else picture_size(frame.picture)
+        except EdgeCilError as error:
+            return Event("unreadable", str(error))
+        if size:
+            for zone in self.zones:
+                zone.place(size)
+            self._placed = True
+        return [zone.select(frame, taken, self._keep_pictures) for zone in self.zones]
+
+    def _adapted(self, items: Iterable[list[Sampled] | Event], batch_size: int) -> Iterator[Batch[Sampled]]:
         for frames in batched(self._without_events(items), self.adaptation.batch_size or batch_size):
-            for snapshot, group in groupby(frames, lambda frame: frame[0].snapshot):
-                batch = list(group)
-                adapted = iter(self.adaptation.prepare(snapshot, [one for _, samples in batch for one in samples]))
-                yield [(pinned, list(islice(adapted, len(samples)))) for pinned, samples in batch]
+            by_zone = [zone.adapt([frame[number] for frame in frames]) for number, zone in enumerate(self.zones)]
+            yield [list(frame) for frame in zip(*by_zone, strict=True)]
 
-    def _without_events(self, items: Iterable[Sampled | Event]) -> Iterator[Sampled]:
+    def _without_events(self, items: Iterable[list[Sampled] | Event]) -> Iterator[list[Sampled]]:
         for item in items:
             if not isinstance(item, Event):
                 yield item
                 continue
-            if item.kind == "camera_lost" and self._smoother:
-                self._smoother.reset()
+            if item.kind == "camera_lost":
+                self._interrupt()
             self.emit(item)
 
-    def _answer(self, batch: list[Sampled]) -> list[Answered]:
-        first, samples = batch[0][0], [one for _, samples in batch for one in samples]
-        top_k, deadline = self.model.settings.top_k, self.model.deadline(first.started)
-        answers = iter(first.snapshot.answer(samples, top_k, Priority.CAMERA, deadline))
-        return [(pinned, [(sample, next(answers)) for sample in own]) for pinned, own in batch]
+    def _interrupt(self) -> None:
+        for zone in self.zones:
+            for event in zone.interrupt():
+                self.emit(event)
 
-    def _results(self, answered: Iterable[Answered]) -> Iterator[Result]:
-        last, snapshot, next_index = None, None, 0
-        for pinned, fresh in answered:
-            if snapshot is not (snapshot := pinned.snapshot) and self._smoother:
-                self._smoother.reset()
-            if (last := fresh[0] if fresh else last) is None:
+    def _answer(self, batch: Batch[Sampled]) -> Batch[Reading]:
+        """All samples of one revision go to the engine together, whichever zone and frame they are from."""
+        waiting: dict[tuple[Model, Snapshot], list[Sample]] = {}
+        for frame in batch:
+            for zone, (pinned, samples) in zip(self.zones, frame, strict=True):
+                waiting.setdefault((zone.model, pinned.snapshot), []).extend(samples)
+        started = batch[0][0][0].started
+        answers = {
+            snapshot: iter(snapshot.answer(samples, model.settings.top_k, Priority.CAMERA, model.deadline(started)))
+            for (model, snapshot), samples in waiting.items()
+        }
+        return [
+            [
+                zone.read(pinned, [(sample, next(answers[pinned.snapshot])) for sample in samples])
+                for zone, (pinned, samples) in zip(self.zones, frame, strict=True)
+            ]
+            for frame in batch
+        ]
+
+    def _results(self, answered: Iterable[list[Reading]]) -> Iterator[Result]:
+        next_index = 0
+        for readings in answered:
+            pairs = list(zip(self.zones, readings, strict=True))
+            results = [one for zone, reading in pairs if (one := zone.result(reading, self.name, self._on_the_clock))]
+            if len(results) < len(pairs):
                 continue
-            result = self._result(pinned, *last, reused=not fresh)
-            dropped, next_index = pinned.frame.index - next_index, pinned.frame.index + 1
-            self.counts.update(answered=1, reused=not fresh, missed=bool(result.missed), dropped=self.live * dropped)
+            index = readings[0].pinned.frame.index
+            dropped, next_index = index - next_index, index + 1
+            reused, missed = not any(one.passes for one in results), any(one.missed for one in results)
+            self.counts.update(answered=1, reused=reused, missed=missed, dropped=self.live * dropped)
             for sink in self.sinks:
-                sink.on_result(result)
-            yield result
-            for sample, answer in fresh:
-                self.adaptation.observe(pinned.snapshot, sample, answer)
-
-    def _result(self, pinned: PinnedFrame, sample: Sample, answer: Answer, reused: bool) -> Result:
-        frame, now = pinned.frame, perf_counter()
-        # In a file with no budget, the wait for other frames in the batch is no part of a frame's latency.
-        work = pinned.seconds if reused else sum(answer.seconds.values())
-        result = Result.of(
-            answer,
-            frame.source,
-            self.model.settings.top_k,
-            now - pinned.started if self._on_the_clock else work,
-            self.model.budget,
-            passes=0 if reused else answer.passes,
-            timestamp=timestamp(time() - (now - frame.captured)),
-            camera=self.source.name,
-            frame=frame.index,
-            time=round(frame.time, 4),
-            age_ms=round(1000 * (now - frame.captured), 3),
-            drift=round(self.adaptation.drift, 3),
-            adaptation=self.adaptation.state,
-            corrected=sample.corrected,
-            image=None if isinstance(frame.picture, bytes) and not frame.picture else frame.picture,
-            region=pinned.region,
-            captured=frame.captured,
-        )
-        shown = self._smoother.smooth(answer, frame.time) if self._smoother else answer
-        return result if shown is answer else result.saying(shown)
+                sink.on_frame(results)
+            for (zone, reading), result in zip(pairs, results, strict=True):
+                for event in zone.events(reading, result):
+                    self.emit(event)
+            yield from results
+            for zone, reading in pairs:
+                for sample, answer in reading.observed:
+                    zone.adaptation.observe(reading.pinned.snapshot, sample, answer)

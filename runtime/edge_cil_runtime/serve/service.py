@@ -48,7 +48,7 @@ class Service:
         return await self.run(change_and_load)
 
     async def set_region(self, pipeline: Pipeline, region: Region | None) -> None:
-        pipeline.region = region
+        pipeline.zones[0].region = region
         try:
             await self.run(lambda: keep_region(self.model.store, pipeline.source, pipeline.region))
         except EdgeCilError as error:

@@ -1,7 +1,7 @@
 """What a pipeline asks of an output, and a wrapper that keeps a slow one from holding up frames."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
@@ -17,8 +17,13 @@ class Sink:
 
     needs_pictures = False  # if no sink does, a frame's picture is freed as soon as it has been shrunk
 
+    def on_frame(self, results: Sequence[Result]) -> None:
+        """This is called on the pipeline's thread, with a result for each zone."""
+        for result in results:
+            self.on_result(result)
+
     def on_result(self, result: Result) -> None:
-        """This is called on the pipeline's thread."""
+        pass
 
     def on_event(self, event: Event) -> None:
         """This is called on any thread."""
@@ -37,18 +42,18 @@ class Background(Sink):
     def __init__(self, sink: Sink, live: bool, backlog: int, emit: Emit = lambda _: None) -> None:
         self._sink, self._live, self._backlog, self._emit = sink, live, backlog, emit
         self.needs_pictures = sink.needs_pictures
-        self._items: SimpleQueue[Result | Event | None] = SimpleQueue()
+        self._items: SimpleQueue[Sequence[Result] | Event | None] = SimpleQueue()
         self._room = threading.Semaphore(backlog)
         self._error: Exception | None = None
         self._dropping = False
         self._thread = threading.Thread(target=self._drain, name=type(sink).__name__, daemon=True)
         self._thread.start()
 
-    def on_result(self, result: Result) -> None:
+    def on_frame(self, results: Sequence[Result]) -> None:
         if self._error and (not self._live or isinstance(self._error, BrokenPipeError)):
             raise self._error
         if self._room.acquire(blocking=not self._live):
-            self._items.put(result if self.needs_pictures else replace(result, image=None))
+            self._items.put(results if self.needs_pictures else [replace(one, image=None) for one in results])
         elif not self._dropping:
             self._dropping = True
             self._emit(Event("sink_behind", f"{self._thread.name} is behind, and drops frames"))
@@ -69,7 +74,7 @@ class Background(Sink):
             if isinstance(item, Event):
                 self._guarded(self._sink.on_event, item)
             else:
-                self._guarded(self._sink.on_result, item)
+                self._guarded(self._sink.on_frame, item)
                 self._room.release()
         self._guarded(self._sink.close)
 
