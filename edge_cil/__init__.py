@@ -1,8 +1,9 @@
 """Learn new classes without forgetting old ones, and answer a camera within a latency budget."""
 
 from edge_cil.api import evaluate, export, load, rebuild, train
+from edge_cil.sites import load_site
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.settings import PlasticSettings
 from edge_cil_runtime.zones import Zone
 
-__all__ = ["EdgeCilError", "PlasticSettings", "Zone", "evaluate", "export", "load", "rebuild", "train"]
+__all__ = ["EdgeCilError", "PlasticSettings", "Zone", "evaluate", "export", "load", "load_site", "rebuild", "train"]

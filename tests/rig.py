@@ -10,6 +10,8 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from functools import cache
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
@@ -17,6 +19,7 @@ import numpy as np
 from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion
 
+from edge_cil.demo.belt import crowded_belt
 from edge_cil_runtime.events import Event
 from edge_cil_runtime.images import open_image
 from edge_cil_runtime.sources.frames import Frame, Source
@@ -140,6 +143,32 @@ class RtspCamera(Server):
         until(published)
 
 
+class WebhookReceiver(ThreadingHTTPServer):
+    """Answers with each of `statuses` in turn, and then with 204. `requests` are their paths, headers and records."""
+
+    def __init__(self, statuses=()):
+        receiver, self.requests, self.statuses = self, [], list(statuses)
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                record = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                receiver.requests.append((self.path, self.headers, record))
+                if status := receiver.statuses.pop(0) if receiver.statuses else 204:  # None hangs up
+                    self.send_response_only(status)
+                    self.end_headers()
+
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def records(self):
+        return [record for _, _, record in self.requests]
+
+
 class Command:
     """`edge-cil` in the background. What it prints gathers in `output` and `log`."""
 
@@ -180,6 +209,17 @@ class Command:
             reader.join()
         assert "Traceback" not in "".join(self.log), "".join(self.log)
         return self.process.returncode
+
+
+def played(pictures, fps=10, kind="video"):
+    frames = [Frame("clip", index, index / fps, np.asarray(picture)) for index, picture in enumerate(pictures)]
+    return Source("clip", kind, fps, lambda _: iter(frames))
+
+
+@cache
+def crowded_pictures():
+    """Frames at 7.5 a second, in which a gear, a fuse, an untaught key and a gear pass from left to right."""
+    return [frame.picture for frame in crowded_belt(["gear", "fuse", "key", "gear"])][::2]
 
 
 class StandInCamera:

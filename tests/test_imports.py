@@ -51,7 +51,22 @@ RUNTIME_LAYERS = [  # from the bottom
     {"found", "detect"},
     {"snapshot", "results", "drawing"},
     {"items"},
-    *({name} for name in ("teach", "sync", "loaded", "adapt", "sinks", "pipeline", "serve", "running")),
+    *(
+        {name}
+        for name in (
+            "teach",
+            "sync",
+            "loaded",
+            "adapt",
+            "sinks",
+            "pipeline",
+            "mqtt",
+            "serve",
+            "running",
+            "site_file",
+            "site",
+        )
+    ),
 ]
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields
 from functools import wraps
 from typing import Any, Literal, get_args, get_origin
@@ -30,9 +31,14 @@ PARTICULARS: dict[str, dict[str, Any]] = {
     "token": {"envvar": "EDGE_CIL_TOKEN", "show_envvar": True},
     "mqtt": {"envvar": "EDGE_CIL_MQTT", "show_envvar": True, "metavar": "URL", "type": _Unsplit()},
     "sync": {"envvar": "EDGE_CIL_SYNC", "show_envvar": True, "metavar": "URL", "type": _Unsplit()},
+    "webhook": {"envvar": "EDGE_CIL_WEBHOOK", "show_envvar": True, "metavar": "URL", "type": _Unsplit()},
+    "dwell": {"metavar": "SECONDS"},
+    "totals": {"metavar": "FILE"},
+    "save-items": {"metavar": "FOLDER"},
     "mqtt-ca": {"metavar": "FILE"},
 }
-OUTPUTS = ("jsonl", "save-video", "save-uncertain", "web", "mqtt", "sync")  # a second one would be silently lost
+# A second one of these would be silently lost.
+OUTPUTS = ("jsonl", "save-video", "save-uncertain", "save-items", "totals", "webhook", "web", "mqtt", "sync")
 
 
 def settings_options(
@@ -73,24 +79,38 @@ def _single(parameter: click.Parameter, values: tuple[str, ...]) -> str | None:
     return values[0] if values else None
 
 
-def _parse_roi(
-    _context: click.Context, parameter: click.Parameter, values: tuple[str, ...]
+def _four_numbers(text: str, form: str) -> tuple[float, ...]:
+    with suppress(ValueError):
+        if len(numbers := tuple(map(float, text.split(",")))) == 4:
+            return numbers
+    raise click.BadParameter(f"{text!r} is not four numbers {form}")
+
+
+def _parse_numbers(
+    _context: click.Context, option: click.Parameter, values: tuple[str, ...]
 ) -> tuple[float, ...] | None:
-    if not (text := _single(parameter, values)):
-        return None
-    try:
-        x, y, width, height = map(float, text.split(","))
-    except ValueError as error:
-        raise click.BadParameter(f"{text!r} is not four numbers X,Y,W,H") from error
-    return x, y, width, height
+    return _four_numbers(text, str(option.metavar)) if (text := _single(option, values)) else None
+
+
+def _parse_zones(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
+    zones = {}
+    for name, _, numbers in (text.rpartition("=") for text in values):
+        if not name or name in zones:
+            raise click.BadParameter(f"give each zone a name of its own, as in door={numbers}")
+        zones[name] = _four_numbers(numbers, "X,Y,W,H")
+    return zones
+
+
+def protect_stdout(source: str) -> None:
+    """NVIDIA's camera library prints to standard output, so that goes to the log, and the results use a copy of it."""
+    if re.search(r"(?i)^csi:|nvarguscamerasrc", source) and sys.stdout is sys.__stdout__:
+        sys.stdout = os.fdopen(os.dup(1), "w", errors="backslashreplace")
+        os.dup2(2, 1)
 
 
 def _parse_source(_context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> str | None:
-    """NVIDIA's camera library prints to standard output, so that goes to the log, and the results use a copy of it."""
-    name = _single(parameter, values)
-    if name and re.search(r"(?i)^csi:|nvarguscamerasrc", name):
-        sys.stdout = os.fdopen(os.dup(1), "w", errors="backslashreplace")
-        os.dup2(2, 1)
+    if name := _single(parameter, values):
+        protect_stdout(name)
     return name
 
 
@@ -111,8 +131,23 @@ roi_option = click.option(
     "--roi",
     metavar="X,Y,W,H",
     multiple=True,
-    callback=_parse_roi,
+    callback=_parse_numbers,
     help="The part of the frame to look at, in pixels or in fractions of the frame.",
+)
+zone_option = click.option(
+    "--zone",
+    "zones",
+    metavar="NAME=X,Y,W,H",
+    multiple=True,
+    callback=_parse_zones,
+    help="A named part of the frame, with answers of its own. Give it once for each zone.",
+)
+line_option = click.option(
+    "--line",
+    metavar="X1,Y1,X2,Y2",
+    multiple=True,
+    callback=_parse_numbers,
+    help="Count only the items that cross this line, with their direction. It implies --items many.",
 )
 camera_option = click.option(
     "--camera",

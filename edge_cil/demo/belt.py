@@ -16,6 +16,7 @@ WIDTH, HEIGHT = 480, 360
 FPS = 15
 FRAMES_PER_PART = 24
 SLIDING, TURNING = 6, 8 * FPS  # frames, on the endless belt
+SMALL_SIDE, SPACING, LANES, SPEED = 130, 90, (105, 255), 14  # pixels, and pixels a frame, on the crowded belt
 EMPTY = "empty belt"
 CANVAS = 400  # parts are drawn large, and scaled down to smooth their edges
 HOLE = (0, 0, 0, 0)
@@ -141,6 +142,17 @@ def endless_belt(names: Sequence[str]) -> Iterator[np.ndarray]:
             yield _scene(part, WIDTH / 2 + offset, offset, 1, random)
 
 
+def crowded_belt(names: Sequence[str], seed: int = 4) -> Iterator[BeltFrame]:
+    """Small parts ride past on two lanes, up to six at once. The belt is empty at the start and at the end."""
+    random = np.random.default_rng(seed)
+    parts = [_posed(name, random.uniform(0, 360), SMALL_SIDE, Image.Resampling.BILINEAR) for name in names]
+    for travel in range(-FPS * SPEED, WIDTH + SMALL_SIDE + len(parts) * SPACING, SPEED):
+        scene = Image.fromarray(np.roll(_rubber(), travel, axis=1))
+        for number, part in enumerate(parts):
+            scene.paste(part, (travel - SMALL_SIDE - number * SPACING, LANES[number % 2] - SMALL_SIDE // 2), part)
+        yield BeltFrame(_exposed(scene, 1, random), None)
+
+
 def write_video(path: Path, frames: Iterator[BeltFrame]) -> list[str | None]:
     """Write the frames, and return the class that each one shows."""
     truth = []
@@ -177,5 +189,9 @@ def _scene(part: Image.Image | None, x: float, travel: float, light: float, rand
     scene = Image.fromarray(np.roll(_rubber(), round(travel), axis=1))
     if part:
         scene.paste(part, (round(x - part.width / 2), (HEIGHT - part.height) // 2), part)
+    return _exposed(scene, light, random)
+
+
+def _exposed(scene: Image.Image, light: float, random: np.random.Generator) -> np.ndarray:
     sensor_noise = 1.5 * random.standard_normal((HEIGHT, WIDTH, 1), np.float32)
     return (np.asarray(scene) * np.float32(light) + sensor_noise).clip(0, 255).astype(np.uint8)

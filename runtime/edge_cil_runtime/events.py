@@ -1,6 +1,7 @@
 """Things that happen beside a stream's answers, such as a lost camera or a change of state."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
@@ -12,9 +13,14 @@ EventKind = Literal[
     "unreadable",
     "broker_lost",
     "broker_back",
+    "webhook_lost",
+    "webhook_back",
     "sink_behind",
     "sink_failed",
     "uncertain_full",
+    "items_full",
+    "too_many_objects",
+    "other_region",
     "correction_started",
     "correction_ended",
     "not_adapting",
@@ -28,6 +34,8 @@ EventKind = Literal[
     "totals",
 ]
 FINDINGS = ("state", "item", "totals")  # these tell what the camera saw; the others are notices, which are logged
+
+ItemCounts = Mapping[tuple[str | None, str | None], int]  # by label and direction
 
 
 def timestamp(seconds: float | None = None) -> str:
@@ -47,9 +55,14 @@ class Event:
 
     def to_dict(self) -> dict[str, Any]:
         place = {"camera": self.camera} | ({"zone": self.zone} if self.zone else {})
-        return {"event": self.kind, **self._details(), "timestamp": self.timestamp, **place, "event_id": self.event_id}
+        return {"event": self.kind, **self.details(), "timestamp": self.timestamp, **place, "event_id": self.event_id}
 
-    def _details(self) -> dict[str, Any]:
+    def without_picture(self) -> "Event":
+        """Return what an output should hold on to if it has no use for a picture."""
+        return self
+
+    def details(self) -> dict[str, Any]:
+        """Return the record's fields that depend on its kind."""
         return {"message": self.message}
 
 
@@ -67,9 +80,40 @@ class StateEvent(Event):
         message = label or "unknown"
         return cls("state", message, zone=zone, label=label, confidence=confidence, previous=previous, time=time)
 
-    def _details(self) -> dict[str, Any]:
+    def details(self) -> dict[str, Any]:
         state = {"label": self.label, "confidence": self.confidence, "previous": self.previous}
         return {"state": state, "time": self.time}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TotalsEvent(Event):
+    """How many items of each kind a zone has seen."""
+
+    counts: dict[str, int]  # by label
+    unknown: int
+    directions: dict[str, dict[str, Any]]  # with a line, `counts` and `unknown` for each direction
+    since: str  # when it was last reset
+
+    @classmethod
+    def of(cls, items: ItemCounts, since: str, camera: str, zone: str | None) -> "TotalsEvent":
+        ways = sorted({way for _, way in items if way})
+        directions = {way: _by_label({key: n for key, n in items.items() if key[1] == way}) for way in ways}
+        whole = _by_label(items)
+        named = [*whole["counts"].items(), ("unknown", whole["unknown"])]
+        message = ", ".join(f"{label} {count}" for label, count in named if count) or "no items"
+        return cls("totals", message, camera=camera, zone=zone, directions=directions, since=since, **whole)
+
+    def details(self) -> dict[str, Any]:
+        directions = {"directions": self.directions} if self.directions else {}
+        return {"counts": self.counts, "unknown": self.unknown, **directions, "since": self.since}
+
+
+def _by_label(items: ItemCounts) -> dict[str, Any]:
+    counts: Counter[str] = Counter()
+    for (label, _), count in items.items():
+        counts[label or ""] += count
+    unknown = counts.pop("", 0)
+    return {"counts": dict(sorted(counts.items())), "unknown": unknown}
 
 
 Emit = Callable[[Event], None]  # any thread may call it

@@ -1,15 +1,22 @@
 """What users and sinks get for a photo or a frame."""
 
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import GetPydanticSchema
 
 from edge_cil_runtime.classify.classifier import Answer
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.found import FoundObject
+from edge_cil_runtime.events import Event, TotalsEvent
+from edge_cil_runtime.found import Box, FoundObject
 from edge_cil_runtime.images import ImageLike, open_image
 from edge_cil_runtime.sources.frames import Region
+
+ITEM_TOP = 3  # the classes that an item lists
+
+# The HTTP API describes objects as they are written, without their answers.
+Objects = Annotated[list[FoundObject], GetPydanticSchema(lambda _, handler: handler(list[dict[str, Any]]))]
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,7 @@ class Record:
     latency_ms: float
     revision: int
     missed: bool | None = None  # whether it overran the budget, if there is one
-    objects: list[FoundObject] | None = None  # if the model or the stream finds objects
+    objects: Objects | None = None  # if the model or the stream finds objects
     # Only a stream's records have the rest.
     timestamp: str | None = None
     camera: str | None = None
@@ -89,6 +96,8 @@ class Result(Record):
     image: ImageLike | None = field(default=None, compare=False, repr=False)  # as it came, if it is kept
     region: Region | None = field(default=None, compare=False, repr=False)  # the part that the model saw
     captured: float = field(default=0.0, compare=False, repr=False)  # on the clock of `perf_counter`
+    line: tuple[float, ...] | None = field(default=None, compare=False, repr=False)  # in fractions of the frame
+    totals: TotalsEvent | None = field(default=None, compare=False, repr=False)  # so far, if its zone counts items
 
     @classmethod
     def of(cls, answer: Answer, source: str, top_k: int, seconds: float, budget: float | None, **rest: Any) -> "Result":
@@ -122,6 +131,43 @@ class Result(Record):
             remedy = "call model.stream(..., pictures=True)" if self.camera else "use the image that you gave"
             raise EdgeCilError(f"this result's picture was not kept; {remedy}")
         return np.asarray(open_image(self.image))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ItemEvent(Event):
+    """One thing that a stream has seen, with an answer that is pooled over its best views.
+
+    Example:
+        >>> for item in model.stream("belt.mp4", items="many").items():
+        ...     if item.label is None:
+        ...         model.teach("key", item.picture)
+    """
+
+    id: int  # the same as in the frames' `objects`
+    started: float  # seconds into the stream
+    ended: float
+    label: str | None  # None means unknown
+    confidence: float
+    top: list[Candidate]
+    familiarity: float
+    box: Box  # of its best view
+    direction: str | None = None  # in which it crossed the line, if there is one
+    answer: Answer = field(compare=False, repr=False)
+    picture: np.ndarray | None = field(default=None, compare=False, repr=False)  # its best view, in RGB
+
+    @classmethod
+    def of(cls, answer: Answer, **rest: Any) -> "ItemEvent":
+        return cls("item", answer.label or "unknown", answer=answer, **_verdict(answer, ITEM_TOP), **rest)
+
+    def without_picture(self) -> Event:
+        return replace(self, picture=None)
+
+    def details(self) -> dict[str, Any]:
+        top = [dict(vars(candidate)) for candidate in self.top]
+        item = {"label": self.label, "confidence": self.confidence, "top": top, "familiarity": self.familiarity}
+        crossing = {"direction": self.direction} if self.direction else {}
+        times = {"started": self.started, "ended": self.ended}
+        return {"id": self.id, **times, **crossing, "item": {**item, "box": list(self.box), **crossing}}
 
 
 def _verdict(answer: Answer, top_k: int) -> dict[str, Any]:

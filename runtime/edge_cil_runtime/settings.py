@@ -120,10 +120,17 @@ class OutputSettings(Settings):
     save_video: str | None = setting(None, "Write an annotated video to this file.")
     save_uncertain: str | None = setting(None, "Keep unknown and doubtful frames in this folder, for teaching.")
     uncertain_mb: float = setting(200.0, "The size in MB at which --save-uncertain stops saving.", least=0)
+    save_items: str | None = setting(None, "Keep each item's picture in this folder, sorted by label.")
+    items_mb: float = setting(1000.0, "The size in MB at which --save-items stops saving.", least=0)
+    totals: str | None = setting(None, "Keep the items' totals in this file.  [default: a camera's, with the model]")
+    reset_totals: bool = setting(False, "Count from zero, and not from the totals that were kept.")
+    webhook: str | None = setting(None, "POST each item, change of state and total to this URL.")
     web: str | None = setting(None, "Serve the live page and the HTTP API, by default on 127.0.0.1:8080.")
     token: str | None = setting(
         None, "The token that --web asks of clients. On a network address, one is made by default."
     )
     sync: str | None = setting(None, "Stay in step with the device at this URL, using --token.")
-    mqtt: str | None = setting(None, "Publish labels to mqtt[s]://[USER:PASSWORD@]HOST[:PORT][/TOPIC].")
+    mqtt: str | None = setting(
+        None, "Publish labels, items and totals to mqtt[s]://[USER:PASSWORD@]HOST[:PORT][/TOPIC]."
+    )
     mqtt_ca: str | None = setting(None, "Trust this certificate authority for mqtts://, instead of the system's.")

@@ -86,11 +86,8 @@ def checked_names(names: Iterable[str], kind: str) -> list[str]:
 
 def _checked_roi(roi: Any) -> FourNumbers:
     x, y, width, height = _four_numbers(roi, "roi", "x, y, width, height")
-    if (
-        min(x, y) < 0
-        or min(width, height) <= 0
-        or (max(x, y, width, height) <= 1 and max(x + width, y + height) > 1.0001)
-    ):
+    sticks_out = max(x, y, width, height) <= 1 and max(x + width, y + height) > 1.0001
+    if min(x, y) < 0 or min(width, height) <= 0 or sticks_out:
         numbers = f"{x:g},{y:g},{width:g},{height:g}"
         raise EdgeCilError(f"the region of interest must have an area, and lie inside the frame: {numbers} (X,Y,W,H)")
     return x, y, width, height

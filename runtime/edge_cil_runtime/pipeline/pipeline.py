@@ -1,13 +1,15 @@
 """One source's frames, through adaptation and a model, to sinks."""
 
 import logging
+import os
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
+from itertools import count, takewhile
+from pathlib import Path
 from time import perf_counter
 from typing import TypeVar
 
@@ -17,17 +19,20 @@ from edge_cil_runtime.adapt import create_adaptation
 from edge_cil_runtime.adapt.base import Adaptation, Context
 from edge_cil_runtime.classify.preprocess import picture_size
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.events import FINDINGS, Event
+from edge_cil_runtime.events import FINDINGS, Event, TotalsEvent
 from edge_cil_runtime.images import open_image
 from edge_cil_runtime.inference import ModelClosed, Priority
 from edge_cil_runtime.loaded import Model
+from edge_cil_runtime.model.manifest import id_of
+from edge_cil_runtime.pipeline.counting import CountingStage
 from edge_cil_runtime.pipeline.regions import kept_region
 from edge_cil_runtime.pipeline.sampling import Sampled, Selected, to_samples
+from edge_cil_runtime.pipeline.totals import Totals, TotalsFile
 from edge_cil_runtime.pipeline.turns import BUDGET_TURNS, reserved
 from edge_cil_runtime.pipeline.zone import Reading, ZoneStage
-from edge_cil_runtime.results import Result
+from edge_cil_runtime.results import ItemEvent, Result
 from edge_cil_runtime.settings import PlasticSettings, StreamSettings
-from edge_cil_runtime.sinks.base import Sink
+from edge_cil_runtime.sinks.base import Background, Sink
 from edge_cil_runtime.snapshot import Sample, Snapshot
 from edge_cil_runtime.sources.frames import Frame, Region, Source
 from edge_cil_runtime.sources.live import newest, paced
@@ -37,13 +42,27 @@ from edge_cil_runtime.zones import Zone
 log = logging.getLogger("edge_cil")
 
 FILE_BATCH = 4  # frames of a file that are answered together; the same on every machine, so that adaptation repeats
+TOTALS_BACKLOG = 2000  # frames that may pass during a write
 
 Value = TypeVar("Value")
 Batch = list[list[Value]]  # for each frame, a value for each zone
 
 
+class _Items(Sink):
+    def __init__(self) -> None:
+        self._waiting: deque[ItemEvent] = deque()
+
+    def on_event(self, event: Event) -> None:
+        if isinstance(event, ItemEvent):
+            self._waiting.append(event)
+
+    def taken(self) -> Iterator[ItemEvent]:
+        while self._waiting:
+            yield self._waiting.popleft()
+
+
 class Pipeline:
-    """Iterate over it once for its results, one for each zone of each frame. Results and events also go to its sinks."""
+    """Iterate over it once for a result for each zone of each frame. Results and events also go to its sinks."""
 
     def __init__(
         self,
@@ -66,6 +85,7 @@ class Pipeline:
         self._unreadable: dict[str, None] = {}  # each message once, although a looped source repeats them
         self._source_error: Exception | None = None
         self._keep_pictures = pictures
+        self.totals, self._item_ids = Totals(self.name), count(1)
         self.zones = [
             self._start_zone(zone_name, replace(zone, model=zone.model or model), settings, plastic)
             for zone_name, zone in (zones or {None: Zone()}).items()
@@ -74,7 +94,7 @@ class Pipeline:
         self._placed = not any(zone.zone.roi or zone.zone.line for zone in self.zones)
         self._has_budget = any(one.budget is not None for one in self.models)
         self._on_the_clock = self.live or self._has_budget
-        self._one_at_a_time = one_at_a_time or self._on_the_clock
+        self._one_at_a_time = one_at_a_time or self._on_the_clock or bool(self.totals.zones)
 
     @property
     def model(self) -> Model:
@@ -100,6 +120,53 @@ class Pipeline:
         """
         self._stop.set()
 
+    def items(self) -> Iterator[ItemEvent]:
+        """Run the stream, and give its items in place of its frames' results.
+
+        Example:
+            >>> stream = model.stream("belt.mp4", items="many")
+            >>> for item in stream.items():
+            ...     print(item.id, item.label, item.box)
+            >>> stream.totals.of().counts
+            {'gear': 3, 'nut': 2}
+        """
+        if not self.totals.zones:
+            raise EdgeCilError("this stream counts no items; call model.stream with items='one' or items='many'")
+        self.sinks.append(found := _Items())
+        with closing(self.__iter__()) as results:
+            for _ in results:
+                yield from found.taken()
+        yield from found.taken()  # those that were still in view
+
+    def keep_totals(self, path: str | os.PathLike[str]) -> None:
+        """Count on from the totals in this file, and keep it up to date. Call this before the stream starts.
+
+        Example:
+            >>> stream.keep_totals("totals.json")
+        """
+        self.sinks.append(Background(TotalsFile(self.totals, Path(path)), self.live, TOTALS_BACKLOG, self.emit))
+
+    def reset_totals(self, zone: str | None = None) -> list[TotalsEvent]:
+        """Count from zero, in one zone or in all. Any thread may call this.
+
+        Returns:
+            Each zone's totals as they were just before.
+
+        Example:
+            >>> stream.reset_totals()
+        """
+        if zone is not None and zone not in self.totals.zones:
+            raise EdgeCilError(f"there is no zone {zone!r} that counts items")
+        before = [self.totals.reset(name) for name in (self.totals.zones if zone is None else [zone])]
+        for one in before:
+            self.emit(self.totals.of(one.zone))
+        return before
+
+    def state_file(self, kind: str) -> Path:
+        """Return where this camera keeps something for its next run."""
+        camera = self.name if self.is_named else self.source.key
+        return self.model.store.folder / "cameras" / f"{id_of(ascii(camera))}.{kind}"
+
     def skip_reuse(self) -> None:
         """Answer the next frame even if nothing has moved."""
         for zone in self.zones:
@@ -115,18 +182,21 @@ class Pipeline:
             self._unreadable[event.message] = None
         elif event.kind not in FINDINGS:
             level = logging.INFO if event.kind.startswith("correction") else logging.WARNING
-            log.log(level, "%s", ": ".join(filter(None, (self.is_named and self.name, event.zone, event.message))))
+            parts = self.name if self.is_named else None, event.zone, event.message
+            log.log(level, "%s", ": ".join(filter(None, parts)))
         for sink in self.sinks:
             sink.on_event(event)
 
-    def __iter__(self) -> Iterator[Result]:
+    def __iter__(self) -> Generator[Result, None, None]:
         """Unreadable files and frames do not end a stream. They are raised together after its last result."""
         with ExitStack() as stack:
             self._start(stack)
             answered = stack.enter_context(closing(self._answered()))
+            stack.callback(self._finish)
             stack.callback(self.stop)
+            # A frame that has been read may hold an item, so a stream that counts does not drop it when it stops.
             with suppress(ModelClosed):  # closing a model ends its streams
-                yield from self._results(self._until_stopped(answered))
+                yield from self._results(answered if self.totals.zones else self._until_stopped(answered))
         if self._source_error:
             raise self._source_error
         if self._unreadable:
@@ -139,7 +209,10 @@ class Pipeline:
         context = Context(model.store, self.live, model.budget, partial(self.emit, zone=name), self._stop)
         mode = settings.adapt or ("off" if source.kind == "folder" else "continual")
         adaptation = create_adaptation(mode, context, model.snapshot, plastic or PlasticSettings())
-        stage = ZoneStage(name, zone, source, settings, adaptation)
+        if zone.items:
+            stage: ZoneStage = CountingStage(name, zone, source, settings, adaptation, self.totals, self._item_ids)
+        else:
+            stage = ZoneStage(name, zone, source, settings, adaptation)
         if name is None and zone.roi is None:
             stage.region = kept_region(model.store, source)
         return stage
@@ -149,7 +222,8 @@ class Pipeline:
             early, self._early_events = self._early_events, None
         if early is None:
             raise EdgeCilError("a stream can be read only once; call model.stream again for another")
-        for event in {(event.kind, event.message): event for event in early}.values():  # zones repeat each other
+        # Each zone's adaptation gives the same notices.
+        for event in {(one.kind, one.message, one.kind in FINDINGS and one.zone): one for one in early}.values():
             self.emit(event)
         for sink in self.sinks:
             self._keep_pictures |= sink.needs_pictures
@@ -158,6 +232,13 @@ class Pipeline:
             stack.callback(zone.adaptation.close)
         for model in self.models:
             threading.Thread(target=model.watch, args=(self._stop, self.emit), name="revisions", daemon=True).start()
+
+    def _finish(self) -> None:
+        """Report the items that are still in view, and then the totals."""
+        with suppress(ModelClosed):
+            self._interrupt()
+        for name in self.totals.zones:
+            self.emit(self.totals.of(name))
 
     def _until_stopped(self, items: Iterable[Value]) -> Iterator[Value]:
         return takewhile(lambda _: not self._stop.is_set(), items)
@@ -215,7 +296,8 @@ class Pipeline:
             return frame
         taken = perf_counter()
         try:
-            if len(self.zones) > 1 and not isinstance(frame.picture, np.ndarray):  # or each zone would decode it
+            # A photo that several zones or a counter need is decoded here, and others later and in parallel.
+            if (len(self.zones) > 1 or self.totals.zones) and not isinstance(frame.picture, np.ndarray):
                 frame = replace(frame, picture=np.asarray(open_image(frame.picture)))
             size = None if self._placed else picture_size(frame.picture)
         except EdgeCilError as error:

@@ -9,6 +9,7 @@ from edge_cil_runtime.adapt.base import Adaptation
 from edge_cil_runtime.classify.classifier import Answer
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.events import Event, StateEvent, timestamp
+from edge_cil_runtime.found import FoundObject
 from edge_cil_runtime.inference import Priority
 from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.pipeline.sampling import PinnedFrame, Sampled, Selected, Selector
@@ -31,6 +32,8 @@ class Reading:
     observed: Observed
     answer: Answer | None  # None repeats the last one
     corrected: bool = False
+    objects: list[FoundObject] | None = None
+    events: Sequence[Event] = ()
 
 
 class ZoneStage:
@@ -43,14 +46,19 @@ class ZoneStage:
         self.model: Model = zone.model
         self.region: Region | None = None  # a new one holds from the next frame
         is_video = source.kind != "folder"
-        self.has_state = is_video and (name is not None or zone.dwell is not None)
-        self._relights = self.has_state and settings.adapt in (None, "continual")
+        self.announces_states = is_video and (name is not None or zone.dwell is not None)
+        self._relights = self.announces_states and settings.adapt in (None, "continual")
         self._selector = Selector(self.model, settings.reuse and is_video)
         smoother = Smoother() if settings.smooth else None
         self._smoother = None if not is_video else smoother if zone.dwell is None else Dwell(zone.dwell)
         self._last: tuple[Answer, bool] | None = None  # with whether it was corrected
-        self._snapshot: Snapshot | None = None
+        self._snapshot = self.model.snapshot
         self._announced: Result | None = None
+
+    @property
+    def classes(self) -> list[str]:
+        """The classes as of the last frame. Asking the model would open it again after it has been closed."""
+        return self._snapshot.classifier.names
 
     def place(self, size: tuple[int, int]) -> None:
         """Convert the zone's coordinates for the first frame, which has this width and height."""
@@ -116,6 +124,7 @@ class ZoneStage:
             drift=round(self.adaptation.drift, 3),
             adaptation=self.adaptation.state,
             corrected=corrected,
+            objects=reading.objects,
             image=None if isinstance(frame.picture, bytes) and not frame.picture else frame.picture,
             region=pinned.region,
             captured=frame.captured,
@@ -126,10 +135,11 @@ class ZoneStage:
     def events(self, reading: Reading, result: Result) -> list[Event]:
         """Return the events that follow this result."""
         before = self._announced
-        if not self.has_state or (before and before.label == result.label):
+        if not self.announces_states or (before and before.label == result.label):
             return []
         self._announced = replace(result, image=None)
-        return [StateEvent.of(result.label, result.confidence, before and before.label, result.time or 0, self.name)]
+        previous = before.label if before else None
+        return [StateEvent.of(result.label, result.confidence, previous, result.time or 0, self.name)]
 
     def interrupt(self) -> list[Event]:
         """Note that no frames come for now, and return the events that this causes."""
@@ -140,6 +150,6 @@ class ZoneStage:
     def _change_revision(self, snapshot: Snapshot) -> None:
         """A dwell goes on through a new revision, unless a class has gone."""
         before, self._snapshot = self._snapshot, snapshot
-        kept_classes = before and set(before.classifier.names) <= set(snapshot.classifier.names)
+        kept_classes = set(before.classifier.names) <= set(snapshot.classifier.names)
         if self._smoother and not (isinstance(self._smoother, Dwell) and kept_classes):
             self._smoother.reset()

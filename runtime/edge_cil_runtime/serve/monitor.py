@@ -1,7 +1,8 @@
-"""What a running pipeline is doing, kept for the web server's thread to read."""
+"""What the running pipelines are doing, kept for the web server's thread to read."""
 
 import threading
 from collections import Counter, deque
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from time import perf_counter
@@ -16,32 +17,55 @@ from edge_cil_runtime.sinks.base import Sink
 
 STALLED_AFTER = 5.0  # seconds without an answer
 STALLED_FRAMES = 4  # frame periods, for a slow source: up to three pass before a trigger's frame arrives
-KEPT_EVENTS = 1000
+KEPT_EVENTS = 1000  # for each zone
 BUCKETS = (0.005, 0.01, 0.02, 0.033, 0.05, 0.1, 0.2, 0.5, 1)
 
 CameraState = Literal["starting", "live", "lost", "stalled"]
 
 
+class EventLog(Sink):
+    """The newest results and events of all cameras, numbered together from 1."""
+
+    def __init__(self, zones: int) -> None:
+        self.last = 0
+        self._entries: deque[tuple[int, Result | Event]] = deque(maxlen=KEPT_EVENTS * zones)
+        self._lock = threading.Lock()
+
+    def after(self, number: int) -> list[tuple[int, Result | Event]]:
+        with self._lock:
+            return [self._entries[-back] for back in range(min(self.last - number, len(self._entries)), 0, -1)]
+
+    def on_result(self, result: Result) -> None:
+        self._add(replace(result, image=None))
+
+    def on_event(self, event: Event) -> None:
+        self._add(event.without_picture())
+
+    def _add(self, entry: Result | Event) -> None:
+        with self._lock:
+            self.last += 1
+            self._entries.append((self.last, entry))
+
+
 class Monitor(Sink):
+    """One camera's state. What it keeps for each zone is found under the zone's name."""
+
     needs_pictures = True
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
-        self.labels: Counter[str | None] = Counter()
+        self.labels: dict[str | None, Counter[str | None]] = {zone.name: Counter() for zone in pipeline.zones}
         description = "The latency of frames that were not reused."
         self.latency = Histogram("edge_cil_latency_seconds", description, buckets=BUCKETS, registry=None)
-        self.last_event = 0  # results and events are numbered together, from 1
-        self._latest: Result | None = None
+        self._latest: dict[str | None, Result] = {}
         self._answered_at, self._lost = 0.0, False
-        self._events: deque[tuple[int, Result | Event]] = deque(maxlen=KEPT_EVENTS)
-        self._events_lock = threading.Lock()
-        self._triggers: deque[tuple[float, Future[Result]]] = deque()
+        self._triggers: dict[str | None, deque[tuple[float, Future[Result]]]] = {name: deque() for name in self.labels}
 
     @property
     def camera(self) -> CameraState:
         if self._lost:
             return "lost"
-        if self._latest is None:
+        if not self._latest:
             return "starting"
         return "stalled" if perf_counter() - self._answered_at > self.longest_wait else "live"
 
@@ -50,43 +74,41 @@ class Monitor(Sink):
         """The seconds within which a working camera exposes a new frame, and it is answered."""
         return max(STALLED_AFTER, STALLED_FRAMES / self.pipeline.source.fps)
 
-    @property
-    def latest(self) -> Result | None:
-        """The newest result, while the camera gives a picture."""
-        return self._latest if self.camera == "live" else None
+    def latest(self, zone: str | None) -> Result | None:
+        """A zone's newest result, while the camera gives a picture."""
+        return self._latest[zone] if self.camera == "live" else None
 
-    def events_after(self, number: int) -> list[tuple[int, Result | Event]]:
-        return [event for event in self._events.copy() if event[0] > number] if self.last_event > number else []
-
-    def trigger(self) -> Future[Result]:
+    def trigger(self, zone: str | None) -> Future[Result]:
         """Ask for the answer to the first frame that is captured from now on, neither reused nor smoothed."""
         future: Future[Result] = Future()
-        self._triggers.append((perf_counter(), future))
+        self._triggers[zone].append((perf_counter(), future))
         self.pipeline.skip_reuse()
         return future
 
-    def on_result(self, result: Result) -> None:
-        if self._latest and self._latest.revision != result.revision:
-            kept = {None, *result.answer.names}
-            self.labels = Counter({label: frames for label, frames in self.labels.items() if label in kept})
-        self._answered_at, self._latest, self._lost = perf_counter(), result, False
-        self._record(replace(result, image=None))
-        self.labels[result.label] += 1
-        if result.passes:
-            self.latency.observe(result.latency_ms / 1000)
-            while self._triggers and self._triggers[0][0] <= result.captured:
-                future = self._triggers.popleft()[1]
+    def on_frame(self, results: Sequence[Result]) -> None:
+        before, self._answered_at = self._latest, perf_counter()
+        self._latest, self._lost = {result.zone: result for result in results}, False
+        for result in results:
+            labels, triggers = self.labels[result.zone], self._triggers[result.zone]
+            if before and before[result.zone].revision != result.revision:
+                kept = {None, *result.answer.names}
+                labels = self.labels[result.zone] = Counter({one: n for one, n in labels.items() if one in kept})
+            if result.top or not result.totals:  # an empty belt is not an unknown thing
+                labels[result.label] += 1
+            while triggers and _is_fresh(result) and triggers[0][0] <= result.captured:
+                future = triggers.popleft()[1]
                 if future.set_running_or_notify_cancel():
                     future.set_result(result.saying(result.answer))
-        if self._triggers:
+        if latencies := [result.latency_ms for result in results if _is_fresh(result)]:
+            self.latency.observe(max(latencies) / 1000)
+        if any(self._triggers.values()):
             self.pipeline.skip_reuse()
 
     def on_event(self, event: Event) -> None:
         if event.kind == "camera_lost":
             self._lost = True
-        self._record(event)
 
-    def _record(self, item: Result | Event) -> None:
-        with self._events_lock:
-            self._events.append((self.last_event + 1, item))
-            self.last_event += 1
+
+def _is_fresh(result: Result) -> bool:
+    """Objects are followed in every frame, also in one that needs no pass."""
+    return bool(result.passes or result.totals)

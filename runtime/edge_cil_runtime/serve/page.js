@@ -61,7 +61,7 @@ function takeToken() {
   const token = new URLSearchParams(location.hash.slice(1)).get("token");
   if (!token) return;
   localStorage.token = token;
-  history.replaceState(null, "", location.pathname);
+  history.replaceState(null, "", location.pathname + location.search);
   $("login").close();
 }
 
@@ -71,7 +71,7 @@ async function call(path, method = "GET", body = undefined, signal = undefined) 
     headers["Content-Type"] = "application/json";
     body = JSON.stringify(body);
   }
-  const response = await fetch(`api/${path}`, { method, headers, body, signal });
+  const response = await fetch(`api/${path}${location.search}`, { method, headers, body, signal });
   if (response.status === 401 && !$("login").open) $("login").showModal();
   if (!response.ok) throw new Error((await response.json().catch(() => ({}))).detail ?? response.statusText);
   return response;
@@ -95,6 +95,8 @@ function reporting(work) {
   return (...values) => work(...values).catch((error) => toast(error.message, "bad"));
 }
 
+const GOOD_NEWS = /^(camera_back|broker_back|webhook_back|correction_)/;
+
 // A hidden tab lets go, so that it costs the device nothing and holds none of the browser's few connections.
 async function listen() {
   const connection = new AbortController();
@@ -116,8 +118,10 @@ async function listen() {
         const [, kind, data] = event.match(/^event: (\w+)\ndata: (.*)$/);
         const record = JSON.parse(data);
         if (kind === "status") showStatus(record);
-        else if (kind === "answer") answers.push(record);
-        else toast(record.message, /^(camera_back|broker_back|correction_)/.test(record.event) ? "good" : "doubt");
+        else if (kind === "notice") toast(record.message, GOOD_NEWS.test(record.event) ? "good" : "doubt");
+        else if (kind === "answer" && record.camera === status.name && (record.zone ?? null) === status.zone) {
+          answers.push(record);
+        }
       }
       if (answers.length && status.camera === "live") showFrames(answers);
     }

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from time import time_ns
+from time import monotonic, time_ns
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from edge_cil_runtime.classify.heads import project, unit
 from edge_cil_runtime.classify.preprocess import compact
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.loaded import Model
-from edge_cil_runtime.results import Result
+from edge_cil_runtime.results import ItemEvent, Result
 from edge_cil_runtime.serve.pictures import small_jpeg
 from edge_cil_runtime.sinks.uncertain import DoubtfulFrames, has_near_duplicate, seen_picture
 
@@ -29,6 +29,7 @@ class Waiting:
     pixels: np.ndarray
     thumbnail: bytes
     embedding: np.ndarray
+    camera: str
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Group:
     id: int
     frames: dict[int, Waiting] = field(default_factory=dict)
     sightings: int = 0  # frames like these, kept or not
-    last_seen: int = 0
+    last_seen: float = 0.0
 
     def directions(self) -> np.ndarray:
         return unit(np.array([frame.embedding for frame in self.frames.values()]))
@@ -57,11 +58,12 @@ class ReviewQueue(DoubtfulFrames):
             self._drop_recognised()
         super().on_result(result)
 
-    def keep(self, result: Result, direction: np.ndarray) -> None:
+    def keep(self, seen: Result | ItemEvent, direction: np.ndarray) -> None:
         with self._lock:
-            # Only the current classifier's frames are kept. Two networks may have the same revision number.
-            if result.answer.names is self._classifier.names:
-                self._add(result, direction)
+            # Only the current classifier's frames are kept. Two networks may have the same revision number,
+            # and a camera's other zones may have other models.
+            if seen.answer.names is self._classifier.names:
+                self._add(seen, direction)
 
     def groups(self) -> list[dict[str, Any]]:
         """List the groups, starting with the one that was seen most often."""
@@ -81,7 +83,7 @@ class ReviewQueue(DoubtfulFrames):
         with self._lock:
             self._remove(ids, for_good)
 
-    def _add(self, result: Result, direction: np.ndarray) -> None:
+    def _add(self, result: Result | ItemEvent, direction: np.ndarray) -> None:
         similarity = [project(direction, group.directions()).mean() for group in self._groups]
         if similarity and max(similarity) >= ALIKE:
             group = self._groups[int(np.argmax(similarity))]
@@ -89,14 +91,16 @@ class ReviewQueue(DoubtfulFrames):
             if len(self._groups) >= MAX_GROUPS:  # drop a passing hand before a part that keeps coming
                 self._groups.remove(min(self._groups, key=lambda one: (len(one.frames) > 2, one.last_seen)))
             self._groups.append(group := Group(next(self._ids)))
-        group.sightings, group.last_seen = group.sightings + 1, result.frame or 0
+        group.sightings, group.last_seen = group.sightings + 1, monotonic()
         if not group.frames or (
             len(group.frames) < GROUP_FRAMES and not has_near_duplicate(direction, group.directions())
         ):
             seen = seen_picture(result)
             pixels = compact(seen, self._classifier.manifest.network.preprocessing)
             self.version = next(self._ids)
-            group.frames[self.version] = Waiting(pixels, small_jpeg(seen, THUMBNAIL_SIDE), result.answer.embedding)
+            group.frames[self.version] = Waiting(
+                pixels, small_jpeg(seen, THUMBNAIL_SIDE), result.answer.embedding, result.camera or ""
+            )
 
     def _remove(self, ids: Collection[int], for_good: bool = False) -> None:
         for group in self._groups:

@@ -1,4 +1,4 @@
-"""The web server, on a thread beside the pipeline."""
+"""The web server, on a thread beside the pipelines."""
 
 import os
 import re
@@ -21,9 +21,9 @@ SHORTEST_TOKEN = 8
 
 
 class WebServer:
-    """Serves from its creation until `close`. Create it before the pipeline starts."""
+    """Serves from its creation until `close`. Create it before the pipelines start."""
 
-    def __init__(self, address: str, model: Model, pipeline: Pipeline | None = None, token: str | None = None) -> None:
+    def __init__(self, address: str, model: Model, *pipelines: Pipeline, token: str | None = None) -> None:
         """`address` is [HOST:]PORT, and port 0 is any free one. Beyond loopback, a token is made if none is given."""
         if token is not None and not re.fullmatch(f"[!-~]{{{SHORTEST_TOKEN},}}", token):
             raise EdgeCilError(f"the token must be {SHORTEST_TOKEN} or more ASCII characters, with no spaces")
@@ -34,7 +34,7 @@ class WebServer:
         host = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
         self.url = f"http://{host}:{port}/"
         self.link = self.url + (f"#token={quote(made)}" if made else "")  # a token that was given stays out of logs
-        self._service = Service(model, pipeline)
+        self._service = Service(model, pipelines)
         config = uvicorn.Config(
             Guard(create_app(self._service, lambda: self._server.should_exit), self.token),
             log_config=None,

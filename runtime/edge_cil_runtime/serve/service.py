@@ -1,63 +1,96 @@
-"""A model and, if there is one, its pipeline, as the HTTP API uses them."""
+"""The models and the pipelines, as the HTTP API uses them."""
 
 import asyncio
-import logging
-from collections.abc import Callable
-from dataclasses import asdict
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Depends, HTTPException, Query, Request
 
 from edge_cil_runtime.classify.unknowns import THRESHOLD
-from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.pipeline.pipeline import Pipeline
-from edge_cil_runtime.pipeline.regions import keep_region
-from edge_cil_runtime.serve.monitor import Monitor
+from edge_cil_runtime.pipeline.zone import ZoneStage
+from edge_cil_runtime.results import Result
+from edge_cil_runtime.serve.monitor import EventLog, Monitor
+from edge_cil_runtime.serve.recent import RecentItems
 from edge_cil_runtime.serve.review import ReviewQueue
 from edge_cil_runtime.sinks.base import Background
-from edge_cil_runtime.sources.frames import Region
-
-log = logging.getLogger("edge_cil")
 
 AT_ONCE = 2  # requests that are worked on; each may hold a decoded image, and takes processor time from the camera
+REVIEW_BACKLOG, ITEM_BACKLOG = 4, 100  # frames
 
 Value = TypeVar("Value")
 
 
+@dataclass(frozen=True)
+class Target:
+    """What a request is about: a zone of a camera with that zone's model, or just the model if there is no camera."""
+
+    model: Model
+    watched: tuple[Monitor, ZoneStage] | None
+
+    @property
+    def monitor(self) -> Monitor:
+        return self._watched()[0]
+
+    @property
+    def zone(self) -> ZoneStage:
+        return self._watched()[1]
+
+    @property
+    def latest(self) -> Result:
+        if result := self.monitor.latest(self.zone.name):
+            return result
+        raise HTTPException(503, "the camera gives no picture")
+
+    def _watched(self) -> tuple[Monitor, ZoneStage]:
+        if self.watched is None:
+            raise HTTPException(409, "there is no camera: this server answers uploads only")
+        return self.watched
+
+
 class Service:
-    def __init__(self, model: Model, pipeline: Pipeline | None) -> None:
-        self.model, self.review = model, ReviewQueue(model)
-        self.monitor = Monitor(pipeline) if pipeline else None
+    def __init__(self, model: Model, pipelines: Sequence[Pipeline]) -> None:
+        """`model` is the one that answers when there are no pipelines."""
+        self.models = list(dict.fromkeys(one for pipeline in pipelines for one in pipeline.models)) or [model]
+        self.monitors = {pipeline.name: Monitor(pipeline) for pipeline in pipelines}
+        self.reviews = {one: ReviewQueue(one) for one in self.models}
+        self.log, self.items = EventLog(sum(len(pipeline.zones) for pipeline in pipelines)), RecentItems()
         self.uploads = 0
-        if pipeline and self.monitor:
-            pipeline.sinks += [self.monitor, Background(self.review, live=True, backlog=4)]
+        for pipeline in pipelines:
+            pipeline.sinks += [self.monitors[pipeline.name], self.log]
+            pipeline.sinks += [Background(self.reviews[one], True, REVIEW_BACKLOG) for one in pipeline.models]
+            pipeline.sinks += [Background(self.items, True, ITEM_BACKLOG)] if pipeline.totals.zones else []
         self._places = asyncio.Semaphore(AT_ONCE)
+
+    def target(self, camera: str | None, zone: str | None) -> Target:
+        """By default it is the first camera, and its first zone."""
+        if not self.monitors and camera is None and zone is None:
+            return Target(self.models[0], None)
+        monitor = _named(self.monitors, camera, "camera")
+        stage = _named({one.name: one for one in monitor.pipeline.zones}, zone, "zone")
+        return Target(stage.model, (monitor, stage))
 
     async def run(self, work: Callable[[], Value]) -> Value:
         """Do slow work off the server's thread. Work that has begun is finished before the server stops."""
         async with self._places:
             return await asyncio.to_thread(work)
 
-    async def change(self, work: Callable[[], Value]) -> Value:
-        """Run a change to the model, and load it, so that every later answer reflects it."""
+    async def change(self, work: Callable[[], Value], model: Model) -> Value:
+        """Run a change to a model, and load it, so that every later answer reflects it."""
 
         def change_and_load() -> Value:
             value = work()
-            self.model.refresh()
+            model.refresh()
             return value
 
         return await self.run(change_and_load)
 
-    async def set_region(self, pipeline: Pipeline, region: Region | None) -> None:
-        pipeline.zones[0].region = region
-        try:
-            await self.run(lambda: keep_region(self.model.store, pipeline.source, pipeline.region))
-        except EdgeCilError as error:
-            log.warning("the region lasts only until this run ends: %s", error)
-
-    def status(self) -> dict[str, Any]:
-        snapshot = self.model.snapshot
+    def status(self, target: Target) -> dict[str, Any]:
+        snapshot = target.model.snapshot
         status = {
-            "model": self.model.store.folder.resolve().name,
+            "model": model_name(target.model),
             "engine": f"{snapshot.encoder.name} {snapshot.encoder.precision}",
             "revision": snapshot.manifest.revision,
             "change": snapshot.manifest.change,
@@ -65,18 +98,72 @@ class Service:
             "undoable": (snapshot.manifest.undoable or snapshot.manifest.change) if snapshot.manifest.past else None,
             "keep_photos": snapshot.manifest.keep_photos,
             "threshold": THRESHOLD,
-            "budget_ms": self.model.settings.budget_ms,
-            "review": self.review.version,
+            "budget_ms": target.model.settings.budget_ms,
+            "review": self.reviews[target.model].version,
             "camera": None,
         }
-        if self.monitor is None:
+        if target.watched is None:
             return status
-        pipeline = self.monitor.pipeline
-        return status | {
-            "camera": self.monitor.camera,
-            "source": pipeline.source.name,
-            "region": asdict(pipeline.region) if pipeline.region else None,
-            "adaptation": pipeline.adaptation.state,
-            "drift": round(pipeline.adaptation.drift, 3),
-            "frames": {name: pipeline.counts[name] for name in ("answered", "reused", "dropped", "missed")},
-        }
+        monitor, zone = target.watched
+        own = _describe_zone(monitor, zone)
+        return (
+            status
+            | _describe_camera(monitor)
+            | {"zone": zone.name, "cameras": {name: one.camera for name, one in self.monitors.items()}}
+            | {key: own[key] for key in ("region", "adaptation", "drift")}
+        )
+
+    def cameras(self) -> list[dict[str, Any]]:
+        return [_describe_camera(monitor) for monitor in self.monitors.values()]
+
+
+def model_name(model: Model) -> str:
+    return model.store.folder.resolve().name
+
+
+def _describe_camera(monitor: Monitor) -> dict[str, Any]:
+    pipeline = monitor.pipeline
+    return {
+        "name": pipeline.name,
+        "camera": monitor.camera,
+        "source": pipeline.source.name,
+        "frames": {name: pipeline.counts[name] for name in ("answered", "reused", "dropped", "missed")},
+        "zones": [_describe_zone(monitor, zone) for zone in pipeline.zones],
+    }
+
+
+def _describe_zone(monitor: Monitor, zone: ZoneStage) -> dict[str, Any]:
+    latest, totals = monitor.latest(zone.name), monitor.pipeline.totals
+    return {
+        "name": zone.name,
+        "model": model_name(zone.model),
+        "region": asdict(zone.region) if zone.region else None,
+        "dwell": zone.zone.dwell,
+        "items": zone.zone.items,
+        "line": latest and latest.line,
+        "label": latest and latest.label,
+        "confidence": latest and latest.confidence,
+        "totals": totals.of(zone.name).details() if zone.name in totals.zones else None,
+        "adaptation": zone.adaptation.state,
+        "drift": round(zone.adaptation.drift, 3),
+    }
+
+
+def _named(choices: dict[Any, Value], name: str | None, kind: str) -> Value:
+    if choices and name is None:
+        return next(iter(choices.values()))
+    if name not in choices:
+        names = ", ".join(map(repr, filter(None, choices)))
+        raise HTTPException(404, f"there is no {kind} {name!r}" + (f"; choose from {names}" if names else ""))
+    return choices[name]
+
+
+async def _target(
+    request: Request,
+    camera: Annotated[str | None, Query(description="A camera's name. By default it is the first.")] = None,
+    zone: Annotated[str | None, Query(description="A zone's name. By default it is the camera's first.")] = None,
+) -> Target:
+    return request.app.state.service.target(camera, zone)
+
+
+Chosen = Annotated[Target, Depends(_target)]

@@ -13,7 +13,9 @@ from edge_cil_runtime.teach.packs import Pack
 
 
 def add_sync_routes(api: APIRouter, service: Service) -> None:
-    peer = LocalPeer(service.model.editor)
+    """They serve the first model."""
+    model = service.models[0]
+    peer = LocalPeer(model.editor)
 
     @api.get("/api/sync/state", include_in_schema=False)
     async def state() -> Response:
@@ -35,5 +37,5 @@ def add_sync_routes(api: APIRouter, service: Service) -> None:
                 file.write(chunk)
             file.seek(0)
             await service.change(
-                lambda: peer.receive(Pack.from_bytes(file.read(), "the request"), as_text(sender), continued)
+                lambda: peer.receive(Pack.from_bytes(file.read(), "the request"), as_text(sender), continued), model
             )

@@ -16,6 +16,7 @@ class Sink:
     """Its methods must return quickly. Wrap a slow sink in `Background`."""
 
     needs_pictures = False  # if no sink does, a frame's picture is freed as soon as it has been shrunk
+    needs_crops = False  # whether it uses an item's picture
 
     def on_frame(self, results: Sequence[Result]) -> None:
         """This is called on the pipeline's thread, with a result for each zone."""
@@ -32,6 +33,19 @@ class Sink:
         pass
 
 
+class Shared(Sink):
+    """One pipeline's use of a sink that others may use too, and that its owner closes."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink, self.needs_pictures = sink, sink.needs_pictures
+
+    def on_frame(self, results: Sequence[Result]) -> None:
+        self._sink.on_frame(results)
+
+    def on_event(self, event: Event) -> None:
+        self._sink.on_event(event)
+
+
 class Background(Sink):
     """Runs a sink on a thread of its own.
 
@@ -41,7 +55,7 @@ class Background(Sink):
 
     def __init__(self, sink: Sink, live: bool, backlog: int, emit: Emit = lambda _: None) -> None:
         self._sink, self._live, self._backlog, self._emit = sink, live, backlog, emit
-        self.needs_pictures = sink.needs_pictures
+        self.needs_pictures, self.needs_crops = sink.needs_pictures, sink.needs_crops
         self._items: SimpleQueue[Sequence[Result] | Event | None] = SimpleQueue()
         self._room = threading.Semaphore(backlog)
         self._error: Exception | None = None
@@ -61,7 +75,7 @@ class Background(Sink):
     def on_event(self, event: Event) -> None:
         # An event never waits for room, because this sink's own thread may be the one that sends it.
         if not self._live or self._items.qsize() < 2 * self._backlog:
-            self._items.put(event)
+            self._items.put(event if self.needs_crops else event.without_picture())
 
     def close(self) -> None:
         self._items.put(None)

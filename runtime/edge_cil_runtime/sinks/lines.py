@@ -8,7 +8,7 @@ from pathlib import Path
 
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.events import Event
-from edge_cil_runtime.results import Result
+from edge_cil_runtime.results import ItemEvent, Result
 from edge_cil_runtime.sinks.base import Sink
 
 
@@ -68,15 +68,25 @@ class JsonLines(Lines):
 
 
 class Labels(Lines):
-    """Each photo's label, or each change of a video's label, on standard output."""
+    """Each photo's label, or a video's items and changes of label, on standard output."""
 
-    def __init__(self, photos: bool) -> None:
+    def __init__(self, photos: bool, name_camera: bool = False) -> None:
         super().__init__("-")
-        self._photos = photos
-        self._label: object = object()
+        self._photos, self._name_camera = photos, name_camera
+        self._labels: dict[str | None, str | None] = {}  # by zone
         self._print = print if sys.stdout.isatty() else self.write  # on a terminal, print goes above the status line
 
     def on_result(self, result: Result) -> None:
-        if self._photos or result.label != self._label:
-            self._print(f"{result.source if self._photos else f'{result.time:.2f} s'}\t{result.describe()}")
-        self._label = result.label
+        if not result.totals and (self._photos or result.label != self._labels.get(result.zone, "")):
+            self._line(result.source if self._photos else f"{result.time:.2f} s", result, result.describe())
+        self._labels[result.zone] = result.label
+
+    def on_event(self, event: Event) -> None:
+        if isinstance(event, ItemEvent):
+            confidence = event.label and f"{event.confidence:.0%}"
+            self._line(f"{event.ended:.2f} s", event, f"#{event.id}", event.message, confidence, event.direction)
+        elif event.kind == "totals":
+            self._line("totals", event, event.message)
+
+    def _line(self, when: str, where: Result | Event, *what: str | None) -> None:
+        self._print("\t".join(filter(None, (when, where.camera if self._name_camera else None, where.zone, *what))))

@@ -68,20 +68,27 @@ def is_camera(text: str) -> bool:
     return bool(_DEVICE_PREFIX.match(text) or _PIPELINE.match(text))
 
 
+def camera_identity(text: str) -> tuple[str, str]:
+    """Return a camera's name for people, and what tells it from all others."""
+    if _PIPELINE.match(text):
+        return redact(text), fingerprint(text)
+    name = Device.parse(text).name
+    return name, name if name.lower().startswith("csi:") else USB_PREFIX + device_path(name)
+
+
 def open_camera(text: str, default_fps: float) -> Source:
     opencv()  # report a missing OpenCV before anything else
     hint = "check that it is connected, and that no other program is using it"
+    name, identity = camera_identity(text)
     if _PIPELINE.match(text):
-        name, identity = redact(text), fingerprint(text)
         connect = partial(_read_pipeline, _complete_pipeline(text, name), default_fps)
         return camera_source(name, identity, connect, "run the pipeline in gst-launch-1.0 to see what is wrong")
     device = Device.parse(text)
     if device.name.lower().startswith("csi:"):
         connect = partial(_read_pipeline, _complete_pipeline(csi_pipeline(device), device.name), default_fps)
         hint += ", and then run: sudo systemctl restart nvargus-daemon"
-        return camera_source(device.name, device.name, connect, hint)
-    identity = USB_PREFIX + device_path(device.name)
-    return camera_source(device.name, identity, partial(_read_usb, device, default_fps), hint)
+        return camera_source(name, identity, connect, hint)
+    return camera_source(name, identity, partial(_read_usb, device, default_fps), hint)
 
 
 def csi_pipeline(device: Device) -> str:

@@ -18,7 +18,7 @@ from edge_cil_runtime.sinks import base as sinks
 from edge_cil_runtime.sinks.base import Background, Sink
 from edge_cil_runtime.sources.frames import Frame, Source
 from edge_cil_runtime.sources.live import newest
-from tests.rig import PATIENCE, StandInCamera, prepared_samples, running, until
+from tests.rig import PATIENCE, StandInCamera, played, prepared_samples, running, until
 from tests.stored import copy_stored
 
 
@@ -33,11 +33,6 @@ class Recorder(Sink):
 
     def on_event(self, event):
         self.events.append(event.kind)
-
-
-def played(pictures, fps=10):
-    frames = [Frame("clip", index, index / fps, np.asarray(picture)) for index, picture in enumerate(pictures)]
-    return Source("clip", "video", fps, lambda _: iter(frames))
 
 
 def replace_network(model, other):

@@ -24,7 +24,7 @@ def serve():
             model = stack.enter_context(edge_cil.load(folder))
             camera = photo and StandInCamera(photo)
             stream = camera and model.stream(camera.source, **{"adapt": "off", **streaming})
-            server = stack.enter_context(closing(WebServer(address, model, stream, token)))
+            server = stack.enter_context(closing(WebServer(address, model, *[stream] * bool(stream), token=token)))
             client = stack.enter_context(http(server.url))
             predictions = stream and stack.enter_context(running(stream))
             until(lambda: not stream or predictions)

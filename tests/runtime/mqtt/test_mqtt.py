@@ -9,8 +9,9 @@ import pytest
 import edge_cil
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.events import Event
-from edge_cil_runtime.serve import mqtt
-from edge_cil_runtime.serve.mqtt import Broker, Mqtt
+from edge_cil_runtime.mqtt import sink as mqtt
+from edge_cil_runtime.mqtt.broker import Broker
+from edge_cil_runtime.mqtt.sink import Mqtt
 from tests.rig import MOSQUITTO, Command, Mosquitto, StandInCamera, payloads, running, until
 
 needs_mosquitto = pytest.mark.skipif(not MOSQUITTO, reason="mosquitto is not installed")
@@ -41,7 +42,7 @@ def test_each_change_is_published_once_and_the_state_is_retained(tmp_path, good_
             camera.show(photos / "test/fuse/000.jpg")
             until(lambda: last(messages, "state").get("label") == NAME)
             with broker.subscribed() as retained:
-                until(lambda: len(retained) >= 2 + len(mqtt.SENSORS))
+                until(lambda: len(retained) >= 6)
             assert last(retained, "state")["label"] == NAME and payloads(retained, "status") == ["online"]
             for config in payloads(retained, "config"):
                 assert (config["state_topic"], config["availability_topic"]) == ("line/1/state", "line/1/status")

@@ -1,0 +1,1 @@
+"""Labels, items and totals over MQTT, with Home Assistant's discovery."""

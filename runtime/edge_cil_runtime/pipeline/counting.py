@@ -1,0 +1,133 @@
+"""A zone that counts items. It passes whole frames to a counter, and the counter's crops to the model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from time import perf_counter
+
+import numpy as np
+
+from edge_cil_runtime.adapt.base import Adaptation
+from edge_cil_runtime.classify.classifier import Answer
+from edge_cil_runtime.classify.preprocess import picture_size
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.events import Event
+from edge_cil_runtime.found import Box
+from edge_cil_runtime.inference import Priority
+from edge_cil_runtime.items.item import Counter, Item, Step
+from edge_cil_runtime.items.line import Line
+from edge_cil_runtime.items.many import ManyItems
+from edge_cil_runtime.items.one import OneItem
+from edge_cil_runtime.pipeline.sampling import PinnedFrame, Selected, to_sample
+from edge_cil_runtime.pipeline.totals import Totals
+from edge_cil_runtime.pipeline.zone import Observed, Reading, ZoneStage
+from edge_cil_runtime.results import ItemEvent, Result
+from edge_cil_runtime.settings import StreamSettings
+from edge_cil_runtime.snapshot import Snapshot
+from edge_cil_runtime.sources.frames import Frame, Source
+from edge_cil_runtime.sources.opencv import opencv
+from edge_cil_runtime.zones import Zone
+
+COUNTING = "finding, following and classifying"  # the name of a frame's one stage
+
+
+class CountingStage(ZoneStage):
+    """It must read the frames in order, and gets them decoded. The zones of a camera share `totals` and `ids`."""
+
+    def __init__(
+        self,
+        name: str | None,
+        zone: Zone,
+        source: Source,
+        settings: StreamSettings,
+        adaptation: Adaptation,
+        totals: Totals,
+        ids: Iterator[int],
+    ) -> None:
+        super().__init__(name, zone, source, replace(settings, smooth=False), adaptation)
+        opencv()  # report a missing one before the first frame
+        totals.include(name)
+        self._totals, self._ids = totals, ids
+        self._line: tuple[float, ...] | None = None  # in fractions of the frame
+        self._counter: Counter | None = None
+        self._box: Box = (0, 0, 0, 0)  # the part of the frame that the counter sees
+        self._pinned: PinnedFrame | None = None  # the last frame, without its picture
+
+    def place(self, size: tuple[int, int]) -> None:
+        super().place(size)
+        if line := self.zone.line:
+            self._line = tuple(np.divide(line, 1 if max(line) <= 1 else size * 2).tolist())
+            (left, right), (top, bottom) = sorted(self._line[::2]), sorted(self._line[1::2])
+            box = np.divide(self.region.box(size), size * 2) if self.region else (0, 0, 1, 1)
+            if right < box[0] or bottom < box[1] or left > box[2] or top > box[3]:
+                where = f"zone {self.name}" if self.name else "the part of the frame that is watched"
+                numbers = ",".join(f"{number:g}" for number in line)
+                raise EdgeCilError(f"the line {numbers} lies outside {where}, in {size[0]}x{size[1]}")
+
+    def select(self, frame: Frame, taken: float, keep_picture: bool) -> Selected:
+        return PinnedFrame(frame, self.model.open_snapshot, self.region, taken, 0.0), []
+
+    def read(self, pinned: PinnedFrame, observed: Observed) -> Reading:
+        started, snapshot, picture = perf_counter(), pinned.snapshot, np.asarray(pinned.frame.picture)
+        size, events = picture_size(picture), []
+        left, top, right, bottom = box = pinned.region.box(size) if pinned.region else (0, 0, *size)
+        if self._counter is None or box != self._box:
+            events += self.interrupt()
+            self._counter, self._box = self._new_counter(box, size), box
+        self._pinned = replace(pinned, frame=replace(pinned.frame, picture=b""))
+        classify = partial(self._classify, pinned, observed)
+        step = self._counter.update(picture[top:bottom, left:right], pinned.frame.time, classify, _empty(snapshot))
+        events += self._events(step)
+        answer = replace(step.answer or _nothing(snapshot), revision=snapshot.manifest.revision, passes=step.passes)
+        answer = replace(answer, seconds={COUNTING: perf_counter() - started})
+        objects = [replace(one, box=self._in_frame(one.box)) for one in step.objects]
+        return Reading(pinned, observed, answer, any(sample.corrected for sample, _ in observed), objects, events)
+
+    def result(self, reading: Reading, camera: str, on_the_clock: bool) -> Result | None:
+        result = super().result(reading, camera, on_the_clock)
+        return result and replace(result, line=self._line, totals=self._totals.of(self.name))
+
+    def events(self, reading: Reading, result: Result) -> list[Event]:
+        return list(reading.events)
+
+    def interrupt(self) -> list[Event]:
+        if not (self._counter and self._pinned):
+            return []
+        classify = partial(self._classify, self._pinned, [])
+        return self._events(self._counter.finish(classify, _empty(self._pinned.snapshot)))
+
+    def _new_counter(self, box: Box, size: tuple[int, int]) -> Counter:
+        if self.zone.items == "one":
+            return OneItem(self._ids)
+        return ManyItems(Line(*np.multiply(self._line, size * 2) - box[:2] * 2) if self._line else None, self._ids)
+
+    def _classify(self, pinned: PinnedFrame, observed: Observed, crops: Sequence[np.ndarray]) -> list[Answer]:
+        samples = self.adaptation.prepare(pinned.snapshot, [to_sample(pinned, crop) for crop in crops])
+        top_k, deadline = self.model.settings.top_k, self.model.deadline(pinned.started)
+        answers = pinned.snapshot.answer(samples, top_k, Priority.CAMERA, deadline)
+        observed += zip(samples, answers, strict=True)
+        return answers
+
+    def _events(self, step: Step) -> list[Event]:
+        for item in step.items:
+            self._totals.add(self.name, item.label, item.direction)
+        warnings = [Event("too_many_objects", step.warning, zone=self.name)] if step.warning else []
+        return [*warnings, *map(self._item_event, step.items)]
+
+    def _item_event(self, item: Item) -> Event:
+        times = {"started": round(item.started, 4), "ended": round(item.ended, 4)}
+        place = {"zone": self.name, "box": self._in_frame(item.box), "direction": item.direction}
+        return ItemEvent.of(item.answer, id=item.id, picture=item.crop, **times, **place)
+
+    def _in_frame(self, box: Box) -> Box:
+        left, top = self._box[:2]
+        return box[0] + left, box[1] + top, box[2] + left, box[3] + top
+
+
+def _empty(snapshot: Snapshot) -> str | None:
+    return None
+
+
+def _nothing(snapshot: Snapshot) -> Answer:
+    """The answer to a frame in which no object has been classified."""
+    return Answer(snapshot.classifier.names, snapshot.manifest.revision, np.empty(0), 0.0, np.empty(0), 0)

@@ -1,0 +1,94 @@
+"""How many items of each kind a camera has seen, and the file that keeps this over a restart."""
+
+import threading
+from collections import Counter
+from pathlib import Path
+
+from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
+
+from edge_cil_runtime.events import Event, TotalsEvent, timestamp
+from edge_cil_runtime.model.files import Damaged, write_atomically
+from edge_cil_runtime.sinks.base import Sink
+
+
+class _Count(BaseModel):
+    label: str | None
+    direction: str | None
+    count: NonNegativeInt
+
+
+class _Stored(BaseModel):
+    since: str
+    counts: list[_Count]
+
+
+_FILE = TypeAdapter(dict[str, _Stored])  # by zone; "" is a camera without zones
+
+
+class Totals:
+    """Any thread may read or reset it."""
+
+    def __init__(self, camera: str) -> None:
+        self.camera = camera
+        self.zones: list[str | None] = []  # those that count items
+        self._lock = threading.RLock()
+        self._counts: dict[str, Counter[tuple[str | None, str | None]]] = {}  # by label and direction
+        self._since: dict[str, str] = {}
+
+    def include(self, zone: str | None) -> None:
+        self.zones.append(zone)
+        self._counts[zone or ""], self._since[zone or ""] = Counter(), timestamp()
+
+    def add(self, zone: str | None, label: str | None, direction: str | None) -> None:
+        with self._lock:
+            self._counts[zone or ""][label, direction] += 1
+
+    def reset(self, zone: str | None) -> TotalsEvent:
+        """Return the totals as they were, so that no item falls between reading and resetting them."""
+        with self._lock:
+            before = self.of(zone)
+            self._counts[zone or ""], self._since[zone or ""] = Counter(), timestamp()
+        return before
+
+    def of(self, zone: str | None = None) -> TotalsEvent:
+        with self._lock:
+            return TotalsEvent.of(dict(self._counts[zone or ""]), self._since[zone or ""], self.camera, zone)
+
+    def load(self, path: Path) -> None:
+        """The file's other zones are kept too, for the day when they are used again."""
+        try:
+            stored = _FILE.validate_json(path.read_bytes().removeprefix(b"\xef\xbb\xbf")) if path.exists() else {}
+        except ValidationError as error:
+            raise Damaged(path, "it holds no totals; delete it to count from zero") from error
+        with self._lock:
+            for zone, one in stored.items():
+                self._counts[zone] = Counter({(row.label, row.direction): row.count for row in one.counts})
+                self._since[zone] = one.since
+
+    def to_json(self) -> bytes:
+        with self._lock:
+            stored = {
+                zone: _Stored(
+                    since=self._since[zone],
+                    counts=[_Count(label=label, direction=way, count=n) for (label, way), n in counts.items()],
+                )
+                for zone, counts in self._counts.items()
+            }
+        return _FILE.dump_json(stored)
+
+
+class TotalsFile(Sink):
+    """Writes the newest totals, so one write covers all the items that came during the last."""
+
+    def __init__(self, totals: Totals, path: Path) -> None:
+        totals.load(path)
+        self._totals, self._path, self._written = totals, path, totals.to_json()
+
+    def on_event(self, event: Event) -> None:
+        if event.kind in ("item", "totals"):
+            self.close()
+
+    def close(self) -> None:
+        if (content := self._totals.to_json()) != self._written:
+            write_atomically(self._path, content)
+            self._written = content

@@ -1,0 +1,3 @@
+from tests.runtime.serve.conftest import good_model
+
+__all__ = ["good_model"]

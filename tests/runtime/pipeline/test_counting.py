@@ -1,0 +1,71 @@
+import json
+
+import pytest
+from PIL import Image
+
+import edge_cil
+from edge_cil import EdgeCilError, Zone
+from edge_cil_runtime.running import outputs_attached
+from edge_cil_runtime.settings import OutputSettings
+from edge_cil_runtime.sinks import webhook
+from tests.conftest import json_lines
+from tests.rig import WebhookReceiver, crowded_pictures, played
+from tests.videos import read_all
+
+PARTS, COUNTS = ["gear", "fuse", None, "gear"], {"fuse": 1, "gear": 2}
+
+
+def run(stream, **outputs):
+    settings = OutputSettings(**outputs)
+    with outputs_attached({stream: settings}, settings, print_labels=False):
+        return list(stream)
+
+
+def test_items_and_totals_reach_every_output(tmp_path, real, monkeypatch):
+    monkeypatch.setattr(webhook, "FIRST_RETRY", 0.01)
+    files = {"jsonl": tmp_path / "out.jsonl", "save_items": tmp_path / "items", "save_video": tmp_path / "out.avi"}
+    with edge_cil.load(real) as model, WebhookReceiver([503, None, 204, 429]) as receiver:
+        stream = model.stream(played(crowded_pictures(), 7.5), line=(0.5, 0, 0.5, 1))
+        run(stream, webhook=receiver.url, save_uncertain=tmp_path / "doubts", **files)
+    records = json_lines(files["jsonl"].read_text())
+    *items, totals = findings = [one for one in records if one.get("event") in ("item", "totals")]
+    assert [(one["item"]["label"], one["direction"]) for one in items] == [(part, "right") for part in PARTS]
+    assert all(len(one["item"]["top"]) == 3 and one["started"] < one["ended"] and "label" not in one for one in items)
+    assert (totals["counts"], totals["unknown"], totals["directions"]["right"]["counts"]) == (COUNTS, 1, COUNTS)
+    assert {found["id"] for one in records for found in one.get("objects", ())} == {one["id"] for one in items}
+    assert receiver.records() == [findings[0]] * 3 + [findings[1], *findings[1:]]
+    assert all(headers["Idempotency-Key"] == record["event_id"] for _, headers, record in receiver.requests)
+    for one in items:
+        [path] = files["save_items"].glob(f"{one['item']['label'] or 'unknown'}/*-{one['event_id']}.jpg")
+        assert 30 < min(Image.open(path).size) < 250
+    assert [path.name.split("-", 2)[2] for path in (tmp_path / "doubts").iterdir()] == ["item3-unknown.jpg"]
+    assert abs(read_all(files["save_video"])[0][0].picture[200, 240].astype(int) - (56, 189, 248)).max() < 70
+
+
+def test_zones_count_apart_in_the_frames_pixels_and_a_stop_loses_no_item(real):
+    lanes = {"top": Zone((0, 0.06, 1, 0.44), items="many"), "bottom": Zone((0, 180, 480, 158), items="many")}
+    with edge_cil.load(real) as model:
+        stream, items = model.stream(played(crowded_pictures(), 7.5), zones=lanes, adapt="off"), []
+        for item in stream.items():
+            items.append(item)
+            stream.stop()
+    assert sorted((item.id, item.label) for item in items) == list(enumerate(PARTS, 1))
+    assert all((item.box[1] >= 180) == (item.zone == "bottom") for item in items)
+    assert stream.totals.of("bottom").counts == {"fuse": 1, "gear": 1} and stream.totals.of("top").unknown == 1
+
+
+def test_totals_survive_a_restart_until_they_are_reset(tmp_path, exported):
+    def total(**outputs):
+        stream = model.stream(played(crowded_pictures()[:22], 7.5), items="many", adapt="off")
+        run(stream, totals=path, **outputs)
+        return sum(stream.totals.of().counts.values()) + stream.totals.of().unknown
+
+    path = tmp_path / "totals.json"
+    with edge_cil.load(exported) as model:
+        once = total()
+        assert once >= 3 and (total(), total(reset_totals=True)) == (2 * once, once)
+        path.write_text(json.dumps({"": {"counts": 5}}))
+        with pytest.raises(EdgeCilError, match=r"totals\.json is damaged"):
+            total()
+        with pytest.raises(EdgeCilError, match="--totals needs --items"):
+            run(model.stream(played([])), totals=path)
