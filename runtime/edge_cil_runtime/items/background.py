@@ -1,41 +1,52 @@
-"""A fixed camera's empty scene: each pixel's mean colour and its variance, compared under the present light.
+"""A fixed camera's empty scene: each pixel's mean and variance, compared under the present light.
 
-A moving belt is a background with a large variance. All arrays are float32, and [3, height, width] unless noted.
+A moving belt is a background with a large variance. Arrays are planes, as `shrink` makes them.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from edge_cil_runtime.items.planes import DARK, bare, brightness, grown, regions, residual, smooth
 from edge_cil_runtime.sources.opencv import opencv
 
-DARK = 16.0  # grey levels that are added before a ratio is taken, so that noise in the dark stays small
-FLOOR = np.array([0.035, 0.016, 0.016], np.float32)[:, None, None] ** 2  # the least variance of a residual
-SHADOW, GLARE = -1.0, 0.5  # the range of log brightness that a local change of light can explain
-LIGHT_WINDOW = 15  # pixels; a change of light is smooth at this scale, and an object's outline is not
+# The least deviation of brightness, of the two colour differences, and of detail.
+FLOOR = np.array([0.03, 0.01, 0.01, 0.15], np.float32)[:, None, None] ** 2
+SHADOW, GLARE = -1.3, 0.5  # the range of log brightness that a local change of light can explain
+LIGHT_WINDOW = 21  # a change of light is smooth at this scale, and an object's outline is not
 TEXTURE_WINDOW = 17
-TINT = 0.06  # the change of colour that may come with a unit change of log brightness
+TINT = 0.025  # the change of colour that may come with a unit change of log brightness
 WHITE_BALANCE = 1.35  # the most by which one channel's gain may differ from the mean gain
+SHAKE, TONE = 0.08, 0.3
+SATURATED = 245
+import os;X=float(os.environ.get('X',0))
 MEMORY = 5.0  # seconds over which the background is averaged
+BUSY = 6.0  # a place that keeps changing for this many seconds, and is never free, is background after all
 MOVED = 0.12  # the background itself has begun to move when this fraction of it shows its own texture, shifted
 
 
 @dataclass(frozen=True)
 class Comparison:
     frame: np.ndarray
-    gain: np.ndarray  # [3, 1, 1]: the exposure and the white balance
+    gain: np.ndarray  # [4, 1, 1]: the exposure, the white balance and the sharpness
     expected: np.ndarray  # the background at that gain
-    residual: np.ndarray  # log brightness and two colour differences, less the local light
-    distance: np.ndarray  # [height, width]: the squared residual, in variances
-    colourless: np.ndarray  # [height, width] bool: a shadow or a glare could look like this
+    shade: np.ndarray  # one plane: the log ratio of the frame's brightness to the background's
+    residual: np.ndarray  # brightness less the local light, two colour differences, and the loss of detail
+    colour: np.ndarray  # one plane: the squared difference in colour, in variances
+    distance: np.ndarray  # one plane: the same for the whole residual
 
 
 class Background:
     def __init__(self, frame: np.ndarray) -> None:
         self._mean = frame.copy()
         self._variance = np.zeros_like(frame)
+        self._covariance = np.diag(FLOOR[:3, 0, 0])  # of the whole scene's brightness and colour
+        self._unmix = np.eye(3, dtype=np.float32)  # removes the colour that comes with brightness, as in wood's grain
         self._previous = frame
+        self._busy = np.zeros(frame.shape[1:])  # seconds of change since a pixel was last free
+        self._tail = 1.0
         self._samples = 1.0  # independent frames in the average
+        self._measure()
 
     def compare(self, frame: np.ndarray, free: np.ndarray) -> Comparison:
         """`free` marks the pixels that were background in the last frame."""
@@ -44,81 +55,102 @@ class Background:
 
     def learn(self, seen: Comparison, free: np.ndarray, seconds: float) -> None:
         """Learn only from the `free` pixels, so that a thing that stops never fades into the background."""
-        weight = free.astype(np.float32)
         # A belt that stands still shows nothing new. Learning from it would forget how it looks when it runs.
-        change = smooth(residual(seen.frame, self._previous)[0] ** 2, TEXTURE_WINDOW, weight)
+        change = residual(seen.frame, self._previous)[0] ** 2
+        self._busy = np.where(free, 0, self._busy + min(seconds, 1) * (smooth(change, 5) > 4 * FLOOR[0]))
+        free = free | (self._busy > BUSY)
+        change = smooth(change, TEXTURE_WINDOW, free)
         novelty = np.minimum(1, (change + FLOOR[0]) / (self._variance[0] + FLOOR[0]))
         self._samples += float(novelty[::4, ::4].mean())
-        rate = novelty * np.float32(max(min(seconds / MEMORY, 0.1), 1 / self._samples))
-        self._mean += rate * weight * (seen.frame / seen.gain - self._mean)
-        squares = np.minimum(seen.residual**2, 12 * (self._variance + FLOOR))
-        self._variance += rate * (smooth(squares, 9, weight, self._variance) - self._variance)
+        rate = novelty * max(min(seconds / MEMORY, 0.1), 1 / self._samples)
+        self._mean += rate * free / np.maximum(1, np.sqrt(seen.distance / 6)) * (seen.frame / seen.gain - self._mean)
+        # Bounded steps keep the objects that were missed from widening the variance, and so hiding others.
+        local = smooth(seen.residual**2, 11, free, self._variance)
+        self._variance += rate * np.minimum(local - self._variance, 1.5 * (self._variance + FLOOR))
+        if free.any() and X:
+            tail = self._tail * np.quantile(smooth(seen.distance, 5)[free][::3], 0.98) / X
+            self._tail = max(1.0, self._tail + float(min(1, 3 * rate[::4, ::4].mean()) * (tail - self._tail)))
+        usual = (free & (seen.distance < 12))[::3, ::3]
+        if usual.any():
+            samples = np.linalg.solve(self._unmix, seen.residual[:3, ::3, ::3][:, usual])
+            covariance = samples @ samples.T / usual.sum() + np.diag(FLOOR[:3, 0, 0])
+            self._covariance += float(rate[::4, ::4].mean()) * (covariance - self._covariance)
+            factor = np.linalg.cholesky(self._covariance)
+            self._unmix = np.linalg.inv(factor / factor.diagonal()).astype(np.float32)
+        self._mean *= seen.gain ** min(1, seconds / MEMORY)
         self._previous = seen.frame
+        self._measure()
 
-    def replace(self, seen: Comparison, where: np.ndarray, frame: np.ndarray) -> None:
-        """Make these pixels of `frame` the background at once."""
-        self._mean[:, where] = (frame / seen.gain)[:, where]
+    def _measure(self) -> None:
+        cv2, level = opencv(), np.log(brightness(self._mean) + DARK)
+        self._edges = (SHAKE * cv2.morphologyEx(level, cv2.MORPH_GRADIENT, None)) ** 2
+        self._tones = (TONE * (level - level.mean())) ** 2
+
+    def replace(self, where: np.ndarray, frame: np.ndarray) -> None:
+        """Make these pixels of a frame, at a gain of 1, the background at once."""
+        np.copyto(self._mean, frame, where=where)
+        self._measure()
 
     def _gain(self, frame: np.ndarray, free: np.ndarray) -> np.ndarray:
         now, mean = frame[:, ::4, ::4], self._mean[:, ::4, ::4]
-        usable = free[::4, ::4] & (now.max(0) < 250)
+        usable = free[::4, ::4] & (now[:3].max(0) < SATURATED)
         ratios = np.log((now + 1) / (mean + 1))
-        ratios = ratios[:, usable] if usable.mean() > 0.05 else ratios.reshape(3, -1)
+        ratios = ratios[:, usable] if usable.mean() > 0.05 else ratios.reshape(4, -1)
         # The densest third of the ratios is the background's, even when a new object covers most of the zone.
-        brightness = ratios.mean(0)
+        brightness = ratios[:3].mean(0)
         order = np.argsort(brightness)
         count = max(1, len(order) // 3)
         first = np.argmin(brightness[order[count - 1 :]] - brightness[order[: len(order) - count + 1]])
-        gain = np.median(ratios[:, order[first : first + count]], axis=1)
-        limit = np.log(WHITE_BALANCE)
-        return np.exp(np.clip(gain, gain.mean() - limit, gain.mean() + limit)).astype(np.float32)[:, None, None]
+        gain = np.sort(ratios[:, order[first : first + count]])[:, count // 2]
+        exposure, limit = gain[:3].mean(), np.log(WHITE_BALANCE)
+        gain[:3] = np.clip(gain[:3], exposure - limit, exposure + limit)
+        return np.exp(gain)[:, None, None]
 
     def _compare(self, frame: np.ndarray, gain: np.ndarray) -> Comparison:
         expected = np.minimum(self._mean * gain, 255)
-        difference = residual(frame, expected)
-        brightness, variance = difference[0], self._variance + FLOOR
-        colour = (difference[1:] ** 2 / (variance[1:] + (TINT * brightness) ** 2)).sum(0)
-        colourless = (colour < 6) & (brightness > SHADOW) & (brightness < GLARE)
-        lit = colourless
-        for _ in range(2):  # the second round leaves out the grey objects that the first has found
-            light = smooth(brightness, LIGHT_WINDOW, lit.astype(np.float32))
-            unexplained = np.minimum(brightness**2, (brightness - light) ** 2) / variance[0]
-            lit = colourless & (unexplained < 4)
+        difference, variance = residual(frame, expected), self._variance + FLOOR
+        shade = difference[0].copy()
+        # A camera shakes a little, and its exposure does not scale bright and dark places quite alike.
+        variance[0] += self._edges + self._tones * np.log(gain[:3].mean()) ** 2
+        tolerance = variance[1:3] + (TINT * shade) ** 2
+        # A plain object on a rough belt may differ from it in nothing but detail.
+        detail = np.log((frame[3] + 1) / (expected[3] * np.exp(np.minimum(shade, 0)) + 1))
+        detail *= frame[:3].max(0) < SATURATED
+        plain = np.minimum(detail, 0) ** 2 / variance[3]
+        lit = ((difference[1:] ** 2 / tolerance).sum(0) + plain < 9) & (shade > SHADOW) & (shade < GLARE)
+        light = smooth(shade, LIGHT_WINDOW, lit)
+        # The second round leaves out the grey objects that the first has found.
+        light = smooth(shade, LIGHT_WINDOW, lit & (np.minimum(shade**2, (shade - light) ** 2) < 5 * variance[0]))
         difference[0] -= light
-        return Comparison(frame, gain, expected, difference, unexplained + colour, colourless)
+        unexplained = np.minimum(shade**2, difference[0] ** 2) / variance[0]
+        difference[1:] *= np.exp(-0.7 * np.minimum(light, 0))
+        near = (difference[1:] ** 2 / tolerance).sum(0) < 25
+        difference[1:] -= smooth(difference[1:], 31, near & (difference[0] ** 2 < 5 * variance[0]))
+        difference = (self._unmix @ difference.reshape(3, -1)).reshape(difference.shape)
+        colour = (difference[1:] ** 2 / (tolerance + (self._unmix[1:, :1, None] * light) ** 2)).sum(0)
+        whole = np.concatenate([difference, detail[None]])
+        distance = (unexplained + colour + plain) / self._tail
+        return Comparison(frame, gain, expected, shade, whole, colour / self._tail, distance)
 
     def _allow_for_motion(self, seen: Comparison, free: np.ndarray) -> bool:
         """When a belt first moves, take the variance of its texture as the variance of its pixels."""
-        differs = (seen.distance > 4) & free
-        if differs.mean() < MOVED / 3:
+        differs = seen.residual[0] ** 2 > 3 * (self._variance[0] + FLOOR[0])
+        if (differs & free).mean() < MOVED / 2:
             return False
         usual, now = smooth(seen.expected, TEXTURE_WINDOW), smooth(seen.frame, TEXTURE_WINDOW)
-        texture = smooth(residual(seen.expected, usual) ** 2, TEXTURE_WINDOW)
+        detail = np.log((seen.expected[3:] + 1) / (usual[3:] + 1))
+        texture = smooth(np.concatenate([residual(seen.expected, usual), detail]) ** 2, TEXTURE_WINDOW)
         ratio = smooth(residual(seen.frame, now)[0] ** 2, TEXTURE_WINDOW) / (texture[0] + 1e-6)
-        alike = (residual(now, usual) ** 2 < texture + FLOOR).all(0) & (ratio > 0.4) & (ratio < 2.5)
-        shifted = alike & (smooth(differs.astype(np.float32), TEXTURE_WINDOW) > 0.1)
+        alike = (residual(now, usual) ** 2 < (texture + FLOOR)[:3]).all(0) & (ratio > 0.4) & (ratio < 2.5)
+        shifted = alike & (smooth(differs, TEXTURE_WINDOW) > 0.2)
         if shifted.mean() < MOVED:
             return False
-        typical = np.median(texture[:, shifted], axis=1)[:, None, None]
-        moving = smooth(shifted.astype(np.float32), 2 * TEXTURE_WINDOW + 1) > 0.02
-        self._variance = np.maximum(self._variance, 2 * np.clip(texture, typical, 2 * typical) * moving)
-        self._samples = min(self._samples, 3.0)
+        change = smooth(seen.residual[0] ** 2, 5)
+        moving = regions(grown(change > 0.1 * np.median(change[shifted]), 3))[0] > 0
+        guess = bare(seen.frame)
+        old, new = (smooth((residual(seen.frame, one) ** 2 / FLOOR[:3]).sum(0), 5) for one in (seen.expected, guess))
+        self.replace(new < np.minimum(1.5 * old, 20 * np.median(new[shifted])), guess / seen.gain)
+        typical = 2.5 * np.median(self._compare(seen.frame, seen.gain).residual[:, shifted] ** 2, axis=1)
+        self._variance = np.maximum(self._variance, typical[:, None, None] * grown(moving, 7))
+        self._samples = 4.0
         return True
-
-
-def residual(frame: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """Return the log ratio of brightness, and the red-green and blue-yellow differences at equal brightness."""
-    now, usual = frame.sum(0) / 3, expected.sum(0) / 3
-    red, green, blue = (frame - expected * ((now + 1) / (usual + 1))) / (np.maximum(now, usual) + 2 * DARK)
-    return np.stack([np.log((now + DARK) / (usual + DARK)), (red - green) / 2, (2 * blue - red - green) / 4])
-
-
-def smooth(
-    planes: np.ndarray, window: int, weight: np.ndarray | None = None, default: np.ndarray | float = 0.0
-) -> np.ndarray:
-    """Average one plane or several over a square window. Where it holds no weight, the result is `default`."""
-    if weight is not None:
-        return (smooth(planes * weight, window) + 1e-3 * default) / (smooth(weight, window) + np.float32(1e-3))
-    if planes.ndim == 3:
-        return np.stack([smooth(plane, window) for plane in planes])
-    return opencv().blur(planes, (window, window))

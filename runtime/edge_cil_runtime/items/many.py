@@ -124,6 +124,8 @@ class ManyItems(BaseCounter):
         reason: Reason | None = "empty" if views.is_empty(empty) else None
         if not views.id:
             views.id, reason = next(self._ids), reason or "brief"
+        elif not (directions or views.has_whole or self._tracker.has_entered(track)):
+            reason = reason or "brief"
         if directions:
             thing.reported = True
             return [views.as_item(track.seen, direction, reason) for direction in directions]

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from edge_cil_runtime.found import Box, FoundObject
-from edge_cil_runtime.items.background import residual, smooth
+from edge_cil_runtime.items.planes import residual, shrink, smooth
 from edge_cil_runtime.items.counter import BaseCounter
-from edge_cil_runtime.items.finder import Finder, shrink
+from edge_cil_runtime.items.finder import Finder
 from edge_cil_runtime.items.item import Classify, Item, Reason, Step, area
 from edge_cil_runtime.items.tracker import EDGE, union
 from edge_cil_runtime.items.views import Candidate, Views, look

@@ -32,6 +32,8 @@ class Track:
     velocity: np.ndarray | None = None  # pixels a second
     hits: int = 1
     misses: int = 0
+    travelled: float = 0.0  # the furthest from its origin, as a fraction of the zone
+    largest: float = 0.0  # area
     shared: int = 0  # frames in a row in which it was one region with another track
     split: int = 0  # frames in a row in which it was several large regions
     fused: bool = False  # it turned out to be a piece of another track
@@ -78,6 +80,10 @@ class Tracker:
         """Tell for each side of each box whether the zone's edge cuts it."""
         return np.concatenate([boxes[..., :2] <= EDGE * self._size, boxes[..., 2:] >= (1 - EDGE) * self._size], -1)
 
+    def has_entered(self, track: Track) -> bool:
+        """Tell an object from a flicker at the zone's edge: it travels, or it grows large."""
+        return track.travelled > 0.1 or track.largest > 0.03 * self._size.prod()
+
     def _match(self, boxes: np.ndarray, colours: np.ndarray, time: float) -> dict[int, Track]:
         """Pair tracks with boxes, the cheapest pairs first. Arrays are [tracks, boxes, ...]."""
         tracks = self.tracks
@@ -106,14 +112,14 @@ class Tracker:
         speeds = np.linalg.norm(shifts / seconds / self._size, axis=-1)
         backwards = (shifts * own).sum(-1) < -0.3 * np.linalg.norm(shifts, axis=-1) * np.linalg.norm(own, axis=-1)
         moving = np.linalg.norm(own * seconds / sizes, axis=-1) > 0.2
-        possible = (speeds < MAX_SPEED) & ~(backwards & moving)
+        possible = (speeds < MAX_SPEED) & ~(backwards & moving) & np.array([[not track.misses] for track in tracks])
         if possible.any() and (cost + looks).min(1).max() > SWERVE:
             candidates = (shifts / seconds)[possible][np.argsort((looks + 0.1 * speeds)[possible])[:24]]
             errors = [error(velocity) + SWERVE for velocity in candidates]
             support = [np.maximum(0, GATE - 2 * (one - SWERVE) - looks).max(1).sum() for one in errors]
             best = int(np.argmax(support - 0.2 * np.linalg.norm(candidates / self._size, axis=-1)))
             if support[best] > 1.2 * GATE and support[best] > np.maximum(0, GATE - 2 * error(own) - looks).max(1).sum():
-                cost = np.minimum(cost + SWERVE, errors[best] - SWERVE)
+                cost = np.minimum(cost + SWERVE * possible.any(1, keepdims=True), np.where(possible, errors[best] - SWERVE, np.inf))
         resting = np.linalg.norm(own * seconds / sizes, axis=-1) < 0.1
         cost = np.where(possible & (~known | resting), np.minimum(cost, 0.65 + 0.1 * speeds), cost) + looks
         cost += np.array([0.1 * (track.misses > 0) + 0.1 / track.hits for track in tracks])[:, None]
@@ -150,7 +156,7 @@ class Tracker:
             guests = [one for one in missed if covered(self._clip(one.expected(time)), region) > INSIDE]
             missed = [one for one in missed if one not in guests]
             for guest in guests:
-                guest.fused = guest.velocity is None or 2 * guest.shared > guest.hits
+                guest.fused = 2 * guest.shared > guest.hits or _is_duplicate(guest, owner, time)
             members = [owner, *(guest for guest in guests if not guest.fused)]
             if len(members) == 1:
                 owner.shared = 0
@@ -173,6 +179,8 @@ class Tracker:
             velocity += (track.velocity - velocity) * min(np.exp(-seconds / STEADY), 1 - 1 / track.hits)
         track.box, track.velocity, track.seen, track.misses = box, velocity, time, 0
         track.hits += 1
+        track.travelled = max(track.travelled, float(np.abs((centre(box) - centre(track.origin)) / self._size).max()))
+        track.largest = max(track.largest, float(extent(box).prod()))
 
     def _is_gone(self, track: Track, time: float) -> bool:
         if not track.misses:
@@ -185,6 +193,15 @@ class Tracker:
     def _clip(self, box: np.ndarray) -> np.ndarray:
         low = np.clip(box[:2], 0, self._size - 1)
         return np.concatenate([low, np.clip(box[2:], low + 1, self._size)])
+
+
+def _is_duplicate(track: Track, other: Track, time: float) -> bool:
+    """Two objects can be in one place only while one passes the other."""
+    if track.velocity is None or other.velocity is None:
+        return track.velocity is None
+    box, others = track.expected(time), other.expected(time)
+    together = np.linalg.norm(track.velocity - other.velocity) <= 0.3 * np.linalg.norm(other.velocity)
+    return bool(together) and max(covered(box, others), covered(others, box)) > INSIDE
 
 
 def extent(boxes: np.ndarray) -> np.ndarray:

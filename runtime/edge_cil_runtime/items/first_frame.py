@@ -1,0 +1,50 @@
+"""Takes the objects that were in view at the start out of the background, as soon as they move."""
+
+import numpy as np
+
+from edge_cil_runtime.items.background import FLOOR, Background, Comparison
+from edge_cil_runtime.items.planes import bare, grown, means, regions, residual, smooth
+
+STANDS_OUT = 9.0  # the squared distance from the surroundings, in variances
+SMALLEST, LARGEST = 0.004, 0.3  # of the zone
+VACATED, CHANGED = 0.15, 0.4  # an object has moved when these fractions of its place are vacated and changed
+TRIAL = 4.0  # seconds from the scene's first change until the background is settled
+PROBATION = 4.0  # further seconds in which an erased region may still turn out to be a fixture
+
+
+class FirstFrame:
+    """Each region that stands out in the first frame is either a fixture or an object. What happens next tells."""
+
+    def __init__(self, frame: np.ndarray) -> None:
+        self._frame, self._bare = frame, bare(frame)
+        squares = residual(smooth(frame, 3), self._bare) ** 2
+        self._variance = 2 * np.median(squares, axis=(1, 2), keepdims=True) + 2 * FLOOR[:3]
+        labels, stats = regions(grown((squares / self._variance).sum(0) > STANDS_OUT, 3))
+        edges = (stats[:, :2] == 0).sum(1) + (stats[:, :2] + stats[:, 2:4] == labels.shape[::-1]).sum(1)
+        edges += 2 * (stats[:, 2:4] > 0.7 * np.array(labels.shape[::-1])).any(1)
+        self._labels = labels * ((stats[:, 4] > SMALLEST * labels.size) & (stats[:, 4] < LARGEST * labels.size) & (edges < 2))[labels]
+        self._erased = np.zeros(self._labels.max() + 1, bool)
+        self._contrast = self._distance(frame, self._bare)
+        self._deadline = np.inf if self._labels.any() else -np.inf
+
+    def revise(self, background: Background, seen: Comparison, time: float) -> bool:
+        """Erase the regions that have moved, and restore those that were only hidden. Tell if any changed."""
+        if self._deadline == np.inf and (seen.distance > STANDS_OUT).mean() < 0.002:
+            return False
+        if time > self._deadline + PROBATION * self._erased.any():
+            return False
+        self._deadline = min(self._deadline, time + TRIAL)
+        frame, marked = seen.frame / seen.gain, (self._labels > 0) & (self._contrast > STANDS_OUT)
+        differs = self._distance(frame, self._frame) > self._contrast / 4
+        uncovered = differs & (self._distance(frame, self._bare) < self._contrast / 4)
+        changed, vacated = (means(self._labels, marked, one) for one in (differs, uncovered))
+        erase = ~self._erased & (vacated > VACATED) & (changed > CHANGED - vacated) & (time <= self._deadline)
+        restore = self._erased & (changed < 0.1)
+        for chosen, picture in ((erase, self._bare), (restore, self._frame)):
+            if chosen.any():
+                background.replace(grown(chosen[self._labels], 3), picture)
+        self._erased ^= erase | restore
+        return bool((erase | restore).any())
+
+    def _distance(self, frame: np.ndarray, other: np.ndarray) -> np.ndarray:
+        return (residual(frame, other) ** 2 / self._variance).sum(0)
