@@ -19,7 +19,7 @@ TINT = 0.025  # the change of colour that may come with a unit change of log bri
 WHITE_BALANCE = 1.35  # the most by which one channel's gain may differ from the mean gain
 SHAKE, TONE = 0.08, 0.3
 SATURATED = 245
-import os;X=float(os.environ.get('X',0))
+TAIL = 5.5
 MEMORY = 5.0  # seconds over which the background is averaged
 BUSY = 6.0  # a place that keeps changing for this many seconds, and is never free, is background after all
 MOVED = 0.12  # the background itself has begun to move when this fraction of it shows its own texture, shifted
@@ -67,8 +67,8 @@ class Background:
         # Bounded steps keep the objects that were missed from widening the variance, and so hiding others.
         local = smooth(seen.residual**2, 11, free, self._variance)
         self._variance += rate * np.minimum(local - self._variance, 1.5 * (self._variance + FLOOR))
-        if free.any() and X:
-            tail = self._tail * np.quantile(smooth(seen.distance, 5)[free][::3], 0.98) / X
+        if free.any():
+            tail = self._tail * np.quantile(smooth(seen.distance, 5)[free][::3], 0.98) / TAIL
             self._tail = max(1.0, self._tail + float(min(1, 3 * rate[::4, ::4].mean()) * (tail - self._tail)))
         usual = (free & (seen.distance < 12))[::3, ::3]
         if usual.any():

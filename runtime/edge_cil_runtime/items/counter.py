@@ -8,10 +8,11 @@ from itertools import count
 import numpy as np
 
 from edge_cil_runtime.found import FoundObject
+from edge_cil_runtime.items.boxes import clipped, rounded
 from edge_cil_runtime.items.finder import Finder
 from edge_cil_runtime.items.item import MAX_OBJECTS, Classify, Step, area
 
-WARNING_INTERVAL = 60.0  # seconds
+QUIET = 60.0  # seconds without too many objects, after which the warning is given again
 
 
 class BaseCounter(ABC):
@@ -20,7 +21,7 @@ class BaseCounter(ABC):
         self._ids = count(1) if ids is None else ids
         self._shape: tuple[int, ...] | None = None
         self._time = 0.0
-        self._warned = -np.inf
+        self._crowded = -np.inf  # when a frame last had too many objects
 
     def update(
         self,
@@ -34,18 +35,23 @@ class BaseCounter(ABC):
         broken = self._shape is not None and (picture.shape != self._shape or time < self._time)
         last = self.finish(classify, empty) if broken else Step()
         if self._shape is None:
-            self._start(picture)
-        self._shape, self._time = picture.shape, time
-        objects = self._finder.find(picture, time) if found is None else _within(found, picture)
+            self._shape, self._size = picture.shape, np.array(picture.shape[1::-1])
+            self._start()
+        self._time = time
+        if found is None and (coasted := self._coast()):
+            return coasted
+        if found is None:
+            objects = self._finder.find(picture, time)
+        else:
+            objects = [replace(one, box=rounded(clipped(np.array(one.box), self._size))) for one in found]
         warning = None
         if len(objects) > MAX_OBJECTS:
-            if time - self._warned > WARNING_INTERVAL:
+            if time - self._crowded > QUIET:
                 warning = (
                     f"a frame has {len(objects)} objects, and only the largest {MAX_OBJECTS} are followed, "
                     "so counts may be wrong; divide the scene with --zone"
                 )
-            self._warned = time
-            objects = sorted(objects, key=lambda one: -area(one.box))[:MAX_OBJECTS]
+            self._crowded, objects = time, sorted(objects, key=lambda one: -area(one.box))[:MAX_OBJECTS]
         step = self._update(picture, objects, found is None, classify, empty)
         items, dropped = last.items + step.items, last.dropped + step.dropped
         return Step(step.objects, items, dropped, last.passes + step.passes, warning)
@@ -53,12 +59,16 @@ class BaseCounter(ABC):
     def finish(self, classify: Classify, empty: str | None = None) -> Step:
         """See `Counter.finish`."""
         step = Step() if self._shape is None else self._finish(classify, empty)
-        self._shape, self._warned = None, -np.inf
+        self._shape, self._crowded = None, -np.inf
         self._finder.reset()
         return step
 
+    def _coast(self) -> Step | None:
+        """Return this frame's step if it can be told without a look at the picture."""
+        return None
+
     @abstractmethod
-    def _start(self, picture: np.ndarray) -> None: ...
+    def _start(self) -> None: ...
 
     @abstractmethod
     def _update(
@@ -68,9 +78,3 @@ class BaseCounter(ABC):
 
     @abstractmethod
     def _finish(self, classify: Classify, empty: str | None) -> Step: ...
-
-
-def _within(found: Sequence[FoundObject], picture: np.ndarray) -> list[FoundObject]:
-    limits = np.tile(picture.shape[1::-1], 2)
-    clipped = (replace(one, box=tuple(np.clip(one.box, 0, limits).tolist())) for one in found)
-    return [one for one in clipped if one.box[2] > one.box[0] and one.box[3] > one.box[1]]

@@ -5,29 +5,34 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from edge_cil_runtime.found import Box, FoundObject
+from edge_cil_runtime.found import FoundObject
+from edge_cil_runtime.items.boxes import centre, clipped, cut_sides, extent, rounded
 from edge_cil_runtime.items.counter import BaseCounter
 from edge_cil_runtime.items.finder import Finder
 from edge_cil_runtime.items.item import Classify, Direction, Item, Reason, Step
 from edge_cil_runtime.items.line import Crossings, Line
-from edge_cil_runtime.items.tracker import Track, Tracker, centre, extent
+from edge_cil_runtime.items.matching import Track
+from edge_cil_runtime.items.tracker import Tracker
 from edge_cil_runtime.items.views import MAX_VIEWS, Candidate, Views, look
 
-CONFIRMED = 0.15  # seconds for which a track must last to be more than noise; and always two frames
+CONFIRMED = 0.15  # seconds for which a track must last to be more than noise
+TRAVEL, LARGE = 0.1, 0.03  # an object that the edge always cuts must move this far, or cover this much, of the zone
 SPACING = 0.4  # seconds between two views of one object
-MAX_LOOKS = 2 * MAX_VIEWS  # for one object, including views that better ones replace
-CUT_PATIENCE = 1.0  # seconds after which an object that is still cut is classified as it is
+MAX_LOOKS = 2 * MAX_VIEWS  # at one object, including views that better ones replace
+CUT_PATIENCE = 1.0  # seconds after which an object that rests on the zone's edge is classified as it is
 MARGIN = 0.15  # an object has crossed when its centre is this fraction of its size beyond the line
 LINE_SLACK = 0.5  # seconds of travel that are assumed before an object's first frame and after its last, at most
 
 
 @dataclass
 class _Thing:
-    views: Views
+    """What is known of a track, beyond its motion."""
+
+    views: Views  # its id is 0 until the track is confirmed
     crossings: Crossings | None = None
     crossed: list[Direction] = field(default_factory=list)  # not reported yet
     reported: bool = False
-    looked: float = -np.inf
+    shown: bool = True  # False if it is of the empty class
 
 
 class ManyItems(BaseCounter):
@@ -36,61 +41,67 @@ class ManyItems(BaseCounter):
         self._line = line
         self._things: dict[Track, _Thing] = {}
 
-    def _start(self, picture: np.ndarray) -> None:
-        self._tracker = Tracker((picture.shape[1], picture.shape[0]))
+    def _start(self) -> None:
+        self._tracker = Tracker(self._size)
+
+    def _coast(self) -> Step | None:
+        return Step(self._objects()) if self._tracker.can_coast(self._time) else None
 
     def _update(
         self, picture: np.ndarray, objects: list[FoundObject], regions: bool, classify: Classify, empty: str | None
     ) -> Step:
-        ended = self._tracker.update(objects, picture, self._time, regions)
-        in_view = [track for track in self._tracker.tracks if not track.misses]
-        wanted = {}
-        for track in in_view:
-            if track not in self._things:
-                self._things[track] = _Thing(Views(0, track.started))
-            thing = self._things[track]
-            if not thing.views.id and _is_confirmed(track):
+        ended, wanted = self._tracker.update(objects, picture, self._time, regions), {}
+        for track in (one for one in self._tracker.tracks if not one.misses):
+            thing = self._things.setdefault(track, _Thing(Views(0, track.started)))
+            whole = not (track.shared or cut_sides(track.box, self._size).any())
+            if not thing.views.id and self._is_confirmed(track, whole):
                 thing.views.id = next(self._ids)
             self._follow_line(track, thing)
-            if candidate := self._next_view(track, thing, picture):
+            if candidate := self._next_view(track, thing.views, picture, whole):
                 wanted[track] = candidate
         for track in ended:
-            self._follow_line(track, self._things[track], leaving=True)
-        step = self._report(wanted, ended, classify, empty)
-        shown = ((self._things[track].views, _box(track)) for track in in_view)
-        step.objects.extend(views.as_object(box) for views, box in shown if views.id and not views.is_empty(empty))
-        return step
+            self._follow_line(track, self._things[track], beyond=min(track.lead, LINE_SLACK))
+        return self._report(wanted, ended, classify, empty)
 
     def _finish(self, classify: Classify, empty: str | None) -> Step:
         for track, thing in self._things.items():
-            if thing.crossings and (direction := thing.crossings.move(centre(track.box), 0)):
-                thing.crossed.append(direction)
+            self._follow_line(track, thing, beyond=0)
         return self._report({}, list(self._things), classify, empty)
 
-    def _follow_line(self, track: Track, thing: _Thing, leaving: bool = False) -> None:
-        if self._line is None or track.velocity is None or not thing.views.id or track.fused:
+    def _is_confirmed(self, track: Track, whole: bool) -> bool:
+        travel = np.abs((centre(track.box) - centre(track.origin)) / self._size).max()
+        if track.seen - track.started < CONFIRMED:
+            return track.hits > 2 and travel > 3 * TRAVEL
+        return whole or travel > TRAVEL or (extent(track.box) / self._size).prod() > LARGE
+
+    def _follow_line(self, track: Track, thing: _Thing, beyond: float | None = None) -> None:
+        """For a track that has ended, `beyond` is the seconds for which it may have moved on unseen."""
+        if self._line is None or track.velocity is None or not thing.views.id:
             return
         if thing.crossings is None:
             # At a low frame rate, an object may be past the line in its first frame, or gone before it gets there.
-            before = centre(track.origin) - track.velocity * min(track.lead, LINE_SLACK)
-            thing.crossings = Crossings(self._line, before)
+            unseen = min(track.lead, LINE_SLACK) * self._is_at_edge(track.origin, -track.velocity * track.lead)
+            thing.crossings = Crossings(self._line, centre(track.origin) - track.velocity * unseen)
         point, margin = centre(track.box), MARGIN * extent(track.box) @ np.abs(self._line.normal)
-        if leaving:
-            point, margin = point + track.velocity * min(track.lead, LINE_SLACK), 0
+        if beyond is not None:
+            step = track.velocity * beyond
+            point, margin = point + step * self._is_at_edge(track.box, step), 0
         if direction := thing.crossings.move(point, margin):
             thing.crossed.append(direction)
 
-    def _next_view(self, track: Track, thing: _Thing, picture: np.ndarray) -> Candidate | None:
+    def _is_at_edge(self, box: np.ndarray, step: np.ndarray) -> bool:
+        return bool(cut_sides(box + np.tile(step, 2), self._size).any())
+
+    def _next_view(self, track: Track, views: Views, picture: np.ndarray, whole: bool) -> Candidate | None:
         """Return this frame's picture of an object if it should be classified now."""
-        views, box, time = thing.views, _box(track), self._time
-        whole = not (track.shared or self._tracker.is_cut(track.box).any())
+        box, time = rounded(track.box), self._time
         answer = track.source.answer if track.source.box == box else None
         if not views.has_whole:
             views.offer(picture, box, time, whole, answer)
-        if not views.id or views.taken >= MAX_LOOKS or time - thing.looked < SPACING:
+        if not views.id or views.taken >= MAX_LOOKS or time - views.looked < SPACING:
             return None
         if whole:
-            due = views.is_improved_by(box, whole) or (not views.is_sure and views.taken < MAX_VIEWS)
+            due = views.is_improved_by(box) or (not views.is_sure and views.taken < MAX_VIEWS)
         else:
             due = not views.kept and time - track.started > CUT_PATIENCE and not _is_moving(track)
         return Candidate.cut(picture, box, time, whole, answer) if due else None
@@ -98,54 +109,51 @@ class ManyItems(BaseCounter):
     def _report(
         self, wanted: dict[Track, Candidate], ended: list[Track], classify: Classify, empty: str | None
     ) -> Step:
-        due = [track for track, thing in self._things.items() if track in ended or self._is_ready(track, thing)]
+        # A crossing waits for a whole view of the object, while one may still come.
+        due = [
+            track
+            for track, thing in self._things.items()
+            if not track.fused and (track in ended or (thing.crossed and (thing.views.has_whole or not _is_moving(track))))
+        ]
         for track in due:
             views = self._things[track].views
-            if views.waiting and not track.fused and (views.id or _is_worth_a_look(track)):
+            # At a low frame rate, even a track of one frame may have been a real object.
+            if views.waiting and (views.id or track.hits > 2 or track.lead >= CONFIRMED):
                 wanted.setdefault(track, views.waiting)
         looks, passes = look(list(wanted.values()), classify)
         for track, view in zip(wanted, looks, strict=True):
-            self._things[track].views.add(view)
-            self._things[track].looked = self._time
-        items = [item for track in due for item in self._items(track, track in ended, empty)]
+            thing = self._things[track]
+            thing.views.add(view)
+            thing.shown = not thing.views.is_empty(empty)
+        items = [item for track in due for item in self._items(track, empty)]
         for track in ended:
             del self._things[track]
-        return Step([], [one for one in items if not one.reason], [one for one in items if one.reason], passes)
+        counted, dropped = [one for one in items if not one.reason], [one for one in items if one.reason]
+        return Step(self._objects(), counted, dropped, passes)
 
-    def _is_ready(self, track: Track, thing: _Thing) -> bool:
-        """A crossing waits for a whole view of the object, while one may still come."""
-        return bool(thing.crossed) and (thing.views.has_whole or not _is_moving(track))
-
-    def _items(self, track: Track, ended: bool, empty: str | None) -> list[Item]:
+    def _items(self, track: Track, empty: str | None) -> list[Item]:
+        """Return the items for a track that has crossed the line or has ended."""
         thing = self._things[track]
         views, directions, thing.crossed = thing.views, thing.crossed, []
-        if views.answer is None or track.fused:
+        if views.answer is None or (thing.reported and not directions):
             return []
-        reason: Reason | None = "empty" if views.is_empty(empty) else None
-        if not views.id:
-            views.id, reason = next(self._ids), reason or "brief"
-        elif not (directions or views.has_whole or self._tracker.has_entered(track)):
-            reason = reason or "brief"
-        if directions:
-            thing.reported = True
-            return [views.as_item(track.seen, direction, reason) for direction in directions]
-        if thing.reported or not ended:
-            return []
-        return [views.as_item(track.seen, None, reason or ("no crossing" if self._line else None))]
+        thing.reported = True
+        reason: Reason | None = None
+        if views.is_empty(empty):
+            reason = "empty"
+        elif not views.id:
+            reason = "brief"
+        elif self._line and not directions:
+            reason = "no crossing"
+        views.id = views.id or next(self._ids)
+        return [views.as_item(track.seen, one, reason) for one in directions] or [views.as_item(track.seen, None, reason)]
 
-
-def _box(track: Track) -> Box:
-    left, top, right, bottom = track.box.round().astype(int).tolist()
-    return left, top, max(right, left + 1), max(bottom, top + 1)
-
-
-def _is_confirmed(track: Track) -> bool:
-    return track.seen - track.started >= CONFIRMED and track.hits > 1
-
-
-def _is_worth_a_look(track: Track) -> bool:
-    """At a low frame rate, even a track of one frame may have been a real object."""
-    return track.hits > 2 or track.lead >= CONFIRMED
+    def _objects(self) -> list[FoundObject]:
+        return [
+            thing.views.as_object(rounded(clipped(track.expected(self._time), self._size)))
+            for track, thing in self._things.items()
+            if thing.views.id and thing.shown and not track.misses
+        ]
 
 
 def _is_moving(track: Track) -> bool:

@@ -9,7 +9,7 @@ from edge_cil_runtime.items.planes import residual, shrink, smooth
 from edge_cil_runtime.items.counter import BaseCounter
 from edge_cil_runtime.items.finder import Finder
 from edge_cil_runtime.items.item import Classify, Item, Reason, Step, area
-from edge_cil_runtime.items.tracker import EDGE, union
+from edge_cil_runtime.items.boxes import EDGE, union
 from edge_cil_runtime.items.views import Candidate, Views, look
 
 MIN_AREA = 0.004  # of the zone; anything smaller is a crumb
@@ -27,7 +27,7 @@ class OneItem(BaseCounter):
     def __init__(self, ids: Iterator[int] | None = None) -> None:
         super().__init__(Finder(FILLED_PATIENCE), ids)
 
-    def _start(self, picture: np.ndarray) -> None:
+    def _start(self) -> None:
         self._views: Views | None = None  # of the thing that is there
         self._sent = False
         self._seen = self._looked = -np.inf

@@ -40,6 +40,7 @@ class Views:
         self.answer: Answer | None = None
         self.waiting: Candidate | None = None  # the best picture since the last one that was classified
         self.taken = 0
+        self.looked = -np.inf  # the time of the last view
 
     @property
     def is_sure(self) -> bool:
@@ -49,8 +50,9 @@ class Views:
     def has_whole(self) -> bool:
         return bool(self.kept and self.kept[0].whole)
 
-    def is_improved_by(self, box: Box, whole: bool) -> bool:
-        return not self.kept or (whole, area(box)) > (self.kept[0].whole, GROWN * area(self.kept[0].box))
+    def is_improved_by(self, box: Box) -> bool:
+        """Tell whether a whole view of this box would be clearly better than those so far."""
+        return not self.has_whole or area(box) > GROWN * area(self.kept[0].box)
 
     def offer(self, picture: np.ndarray, box: Box, time: float, whole: bool, answer: Answer | None = None) -> None:
         """Hold on to the best picture, in case the thing leaves before a good one comes."""
@@ -66,7 +68,7 @@ class Views:
         self.kept = sorted(views, key=lambda one: -one.answer.familiarity)[:MAX_VIEWS]
         self.answer = pool([one.answer for one in self.kept])
         self.waiting = None
-        self.taken += 1
+        self.taken, self.looked = self.taken + 1, view.time
 
     def is_empty(self, empty: str | None) -> bool:
         return empty is not None and self.answer is not None and self.answer.label == empty
