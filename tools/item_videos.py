@@ -218,7 +218,9 @@ def _sprite(photo: np.ndarray, side: float, angle: float, random: np.random.Gene
 def _tiled(texture: np.ndarray, size: tuple[int, int], shift: np.ndarray) -> np.ndarray:
     x, y = (-shift % (2 * np.array(texture.shape[1::-1]))).round().astype(int)
     height, width = texture.shape[:2]
-    padded = cv2.copyMakeBorder(texture, 0, max(0, y + size[1] - height), 0, max(0, x + size[0] - width), cv2.BORDER_REFLECT)
+    padded = cv2.copyMakeBorder(
+        texture, 0, max(0, y + size[1] - height), 0, max(0, x + size[0] - width), cv2.BORDER_REFLECT
+    )
     return padded[y : y + size[1], x : x + size[0]].copy()
 
 

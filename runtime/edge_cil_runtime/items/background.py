@@ -134,15 +134,14 @@ class Background:
 
     def _allow_for_motion(self, seen: Comparison, free: np.ndarray) -> bool:
         """When a belt first moves, take the variance of its texture as the variance of its pixels."""
-        differs = seen.residual[0] ** 2 > 3 * (self._variance[0] + FLOOR[0])
-        if (differs & free).mean() < MOVED / 2:
+        differs = smooth(seen.residual[0] ** 2 > 3 * (self._variance[0] + FLOOR[0]), TEXTURE_WINDOW) > 0.25
+        if (differs & free).mean() < MOVED:
             return False
         usual, now = smooth(seen.expected, TEXTURE_WINDOW), smooth(seen.frame, TEXTURE_WINDOW)
-        detail = np.log((seen.expected[3:] + 1) / (usual[3:] + 1))
-        texture = smooth(np.concatenate([residual(seen.expected, usual), detail]) ** 2, TEXTURE_WINDOW)
+        texture = smooth(residual(seen.expected, usual) ** 2, TEXTURE_WINDOW)
         ratio = smooth(residual(seen.frame, now)[0] ** 2, TEXTURE_WINDOW) / (texture[0] + 1e-6)
-        alike = (residual(now, usual) ** 2 < (texture + FLOOR)[:3]).all(0) & (ratio > 0.4) & (ratio < 2.5)
-        shifted = alike & (smooth(differs, TEXTURE_WINDOW) > 0.2)
+        alike = (residual(now, usual) ** 2 < texture + FLOOR[:3]).all(0) & (ratio > 0.4) & (ratio < 2.5)
+        shifted = alike & differs
         if shifted.mean() < MOVED:
             return False
         change = smooth(seen.residual[0] ** 2, 5)

@@ -9,7 +9,7 @@ STANDS_OUT = 9.0  # the squared distance from the surroundings, in variances
 SMALLEST, LARGEST = 0.004, 0.3  # of the zone
 VACATED, CHANGED = 0.15, 0.4  # an object has moved when these fractions of its place are vacated and changed
 TRIAL = 4.0  # seconds from the scene's first change until the background is settled
-PROBATION = 4.0  # further seconds in which an erased region may still turn out to be a fixture
+PROBATION = 8.0  # further seconds in which an erased region may still turn out to be a fixture
 
 
 class FirstFrame:
@@ -22,7 +22,10 @@ class FirstFrame:
         labels, stats = regions(grown((squares / self._variance).sum(0) > STANDS_OUT, 3))
         edges = (stats[:, :2] == 0).sum(1) + (stats[:, :2] + stats[:, 2:4] == labels.shape[::-1]).sum(1)
         edges += 2 * (stats[:, 2:4] > 0.7 * np.array(labels.shape[::-1])).any(1)
-        self._labels = labels * ((stats[:, 4] > SMALLEST * labels.size) & (stats[:, 4] < LARGEST * labels.size) & (edges < 2))[labels]
+        self._labels = (
+            labels
+            * ((stats[:, 4] > SMALLEST * labels.size) & (stats[:, 4] < LARGEST * labels.size) & (edges < 2))[labels]
+        )
         self._erased = np.zeros(self._labels.max() + 1, bool)
         self._contrast = self._distance(frame, self._bare)
         self._deadline = np.inf if self._labels.any() else -np.inf

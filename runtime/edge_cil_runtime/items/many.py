@@ -96,8 +96,8 @@ class ManyItems(BaseCounter):
         """Return this frame's picture of an object if it should be classified now."""
         box, time = rounded(track.box), self._time
         answer = track.source.answer if track.source.box == box else None
-        if not views.has_whole:
-            views.offer(picture, box, time, whole, answer)
+        if not views.has_whole and views.wants(box, whole):
+            views.waiting = Candidate.cut(picture, box, time, whole, answer)
         if not views.id or views.taken >= MAX_LOOKS or time - views.looked < SPACING:
             return None
         if whole:
@@ -113,7 +113,8 @@ class ManyItems(BaseCounter):
         due = [
             track
             for track, thing in self._things.items()
-            if not track.fused and (track in ended or (thing.crossed and (thing.views.has_whole or not _is_moving(track))))
+            if not track.fused
+            and (track in ended or (thing.crossed and (thing.views.has_whole or not _is_moving(track))))
         ]
         for track in due:
             views = self._things[track].views
@@ -146,7 +147,9 @@ class ManyItems(BaseCounter):
         elif self._line and not directions:
             reason = "no crossing"
         views.id = views.id or next(self._ids)
-        return [views.as_item(track.seen, one, reason) for one in directions] or [views.as_item(track.seen, None, reason)]
+        return [views.as_item(track.seen, one, reason) for one in directions] or [
+            views.as_item(track.seen, None, reason)
+        ]
 
     def _objects(self) -> list[FoundObject]:
         return [

@@ -1,122 +1,176 @@
 """`--items one`: one item for each thing between two empty scenes."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from edge_cil_runtime.found import Box, FoundObject
-from edge_cil_runtime.items.planes import residual, shrink, smooth
+from edge_cil_runtime.items.boxes import cut_sides, rounded, union
 from edge_cil_runtime.items.counter import BaseCounter
-from edge_cil_runtime.items.finder import Finder
-from edge_cil_runtime.items.item import Classify, Item, Reason, Step, area
-from edge_cil_runtime.items.boxes import EDGE, union
-from edge_cil_runtime.items.views import Candidate, Views, look
+from edge_cil_runtime.items.finder import LOST, Finder
+from edge_cil_runtime.items.item import Classify, Reason, Step, View, area
+from edge_cil_runtime.items.planes import residual, shrink, smooth
+from edge_cil_runtime.items.views import Candidate, Views, look, pool
 
 MIN_AREA = 0.004  # of the zone; anything smaller is a crumb
+LEFTOVER = 0.15  # of a reported thing's area; anything smaller that stays behind, such as a leaf, is background
 GAP = 0.2  # seconds without an object that make an empty scene
 REST = 0.25  # seconds without motion after which a thing rests
-HAND_PATIENCE = 1.5  # seconds of rest before a doubtful thing is reported while it reaches the zone's edge
 BRIEF = 0.15  # seconds; a shorter stay is noise
 SPACING = 0.3  # seconds between two views of a moving thing
-MAX_LOOKS = 6  # at a moving thing
-MOTION, MOVING = 0.08, 0.03  # a thing moves when its log brightness changes by the first, in this fraction of its box
+MAX_LOOKS = 4  # at a moving thing
+HAND_PATIENCE = 1.0  # seconds of rest before a doubtful thing is reported while it reaches the zone's edge
 FILLED_PATIENCE = 60.0  # seconds for which a thing may fill the zone before it is taken as the background
+MOTION, MOVING = 0.08, 0.03  # a thing moves when its log brightness changes by the first, in this fraction of its box
+AS_FAMILIAR = 0.1  # two framings whose familiarity differs by less are both used
+
+
+@dataclass
+class _Visit:
+    """The time from one empty scene to the next."""
+
+    views: Views  # its waiting candidate holds the whole zone
+    seen: float
+    before: float  # the time of the frame before its first
+    blind: bool = False  # the background is not known yet, so only the classifier can tell when the zone is empty
+    sent: bool = False
+    box: Box = (0, 0, 0, 0)
+    still: np.ndarray | None = None  # the frame in which the thing last moved
+    moved: float = 0.0
+    checked: float = -np.inf  # when the classifier last saw it
 
 
 class OneItem(BaseCounter):
     def __init__(self, ids: Iterator[int] | None = None) -> None:
-        super().__init__(Finder(FILLED_PATIENCE), ids)
+        super().__init__(Finder(FILLED_PATIENCE, starts_empty=True), ids)
 
     def _start(self) -> None:
-        self._views: Views | None = None  # of the thing that is there
-        self._sent = False
-        self._seen = self._looked = -np.inf
-        self._still: np.ndarray | None = None  # the frame in which the scene last moved
-        self._moved = 0.0
-        self._checked = False  # whether the scene has been classified since then
-        self._first = True
-        self._blind = False  # the first frame was not empty, so only the classifier can tell when the zone is
+        self._visit: _Visit | None = None
+        self._zone = rounded(np.array([0, 0, *self._size]))
+        self._last: float | None = None  # the time of the last frame
+
+    def _coast(self) -> Step | None:
+        if self._last is None or self._time - self._last >= BRIEF / 3 or (self._visit and not self._visit.sent):
+            return None
+        return Step(self._shown)
 
     def _update(
         self, picture: np.ndarray, objects: list[FoundObject], regions: bool, classify: Classify, empty: str | None
     ) -> Step:
-        time, zone, passes = self._time, (0, 0, picture.shape[1], picture.shape[0]), 0
-        if self._first and regions and empty is not None:
-            [view], passes = look([Candidate.cut(picture, zone, time, True)], classify)
-            self._blind = view.answer.label not in (empty, None)
-        self._first = False
-        box = zone if self._blind else _outline(objects, zone)
-        if box is None:
-            return self._finish(classify, empty) if time - self._seen >= GAP else Step(passes=passes)
-        if self._views is None:
-            self._views, self._sent, self._still = Views(next(self._ids), time), False, None
-        views, rested, self._seen = self._views, self._rested(picture, box), time
-        whole = _is_inside(box, zone)
-        if not self._sent:
-            views.offer(picture, box, time, whole)
-        resting = rested >= REST
-        fresh = resting and not self._checked
-        passing = not (resting or self._sent) and whole and views.taken < MAX_LOOKS and time - self._looked >= SPACING
-        if (fresh and (empty is not None or not self._sent)) or (passing and time - views.started >= BRIEF):
-            self._checked, self._looked = resting, time
-            # A class may have been taught from the whole zone or from close photos, so try both framings.
-            framings = [Candidate.cut(picture, one, time, whole) for one in dict.fromkeys([zone, box])]
-            looks, spent = look(framings, classify)
-            passes += spent
-            best = max(looks, key=lambda view: view.answer.familiarity)
-            if resting and empty is not None and best.answer.label == empty:
-                return self._emptied(picture, best, passes)
-            if not self._sent:
-                views.add(type(best)(best.crop, box, time, whole, best.answer))
+        time, passes = self._time, 0
+        if self._last is None and regions and empty is not None:
+            [view], passes = look([Candidate(picture, self._zone, time, False)], classify)
+            if view.answer.label not in (empty, None):
+                self._visit = _Visit(Views(next(self._ids), time), time, -np.inf, blind=True)
+        if box := self._outline(objects) or self._unmoved(picture):
+            before = time if self._last is None else self._last
+            self._visit = self._visit or _Visit(Views(next(self._ids), time), time, before)
+            step = self._watch(self._visit, picture, box, classify, empty)
+        elif self._visit and time - self._visit.seen >= GAP:
+            step = self._finish(classify, empty)
+            self._finder.absorb()
+        else:
+            step = Step()
+        self._last, self._shown = time, step.objects
+        return replace(step, passes=step.passes + passes)
+
+    def _outline(self, objects: list[FoundObject]) -> Box | None:
+        """Return the box around all that is more than a crumb."""
+        visit, least = self._visit, MIN_AREA * area(self._zone)
+        if visit and visit.blind:
+            return self._zone
+        if visit and visit.sent and visit.views.has_whole:
+            least = max(least, LEFTOVER * area(visit.views.kept[0].box))
+        least = max([least, *(LEFTOVER * area(one.box) for one in objects)])
+        boxes = [one.box for one in objects if area(one.box) >= least]
+        return rounded(union(np.array(boxes))) if boxes else None
+
+    def _unmoved(self, picture: np.ndarray) -> Box | None:
+        """A faint thing may be lost for a while, but it cannot have left if nothing has moved in its place."""
+        visit = self._visit
+        return visit.box if visit and visit.seen == self._last and self._is_still(visit, _planes(picture)) else None
+
+    def _watch(self, visit: _Visit, picture: np.ndarray, box: Box, classify: Classify, empty: str | None) -> Step:
+        views, time, passes = visit.views, self._time, 0
+        visit.seen, visit.box, frame = time, box, _planes(picture)
+        if not self._is_still(visit, frame):
+            visit.still, visit.moved = frame, time
+        rested = time - visit.moved
+        whole = not cut_sides(np.array(box), self._size).any()
+        if not visit.sent and views.wants(box, whole):
+            views.waiting = Candidate(picture.copy(), box, time, whole)
+        if rested >= REST:
+            due = visit.checked < visit.moved + REST and not (visit.sent and empty is None)
+        else:
+            passing = whole and not visit.sent and views.taken < MAX_LOOKS and time - views.started >= BRIEF
+            due = (passing or visit.blind) and time - visit.checked >= SPACING and rested < REST / 3
+        if due:
+            visit.checked = time
+            view, passes = self._look(Candidate(picture, box, time, whole), visit.sent, classify, empty)
+            if empty is not None and view.answer.label == empty and (rested >= REST or visit.blind):
+                return self._emptied(visit, view, picture, passes)
+            if not visit.sent:
+                views.add(view)
+        no_hand = whole or area(box) > LOST * area(self._zone)
+        settled = rested >= REST and (no_hand or views.is_sure or rested >= HAND_PATIENCE)
         items = []
-        settled = resting and (whole or views.is_sure or rested >= HAND_PATIENCE)
-        certain = views.is_sure and len(views.kept) > 1
-        if not self._sent and views.answer and not views.is_empty(empty) and (settled or certain):
-            items, self._sent = [views.as_item(time)], True
+        if not (visit.sent or views.is_empty(empty)) and (settled or (views.is_sure and len(views.kept) > 1)):
+            items, visit.sent = [views.as_item(time)], True
         return Step([views.as_object(box)], items, [], passes)
 
-    def _emptied(self, picture: np.ndarray, view: object, passes: int) -> Step:
-        views, self._views, self._blind = self._views, None, False
-        self._finder.reset()
-        self._finder.find(picture, self._time)
-        assert views is not None
-        if self._sent:
+    def _look(self, scene: Candidate, sent: bool, classify: Classify, empty: str | None) -> tuple[View, int]:
+        """A class may have been taught from the whole zone or from close photos, so try both framings."""
+        boxes = [self._zone] if sent else dict.fromkeys([scene.box, self._zone])
+        looks, passes = look([Candidate.cut(scene.crop, box, scene.time, scene.whole) for box in boxes], classify)
+        answers = [view.answer for view in looks]
+        if 2 * area(scene.box) < area(self._zone) and not sent:  # the zone looks empty around any small thing
+            answers = answers[:1] + [one for one in answers[1:] if empty is None or one.label != empty]
+        best = max(one.familiarity for one in answers)
+        return replace(looks[0], answer=pool([one for one in answers if one.familiarity > best - AS_FAMILIAR])), passes
+
+    def _emptied(self, visit: _Visit, view: View, picture: np.ndarray, passes: int) -> Step:
+        """The classifier says that nothing is there, so whatever differs is the new background."""
+        self._visit = None
+        if visit.blind:
+            self._finder.reset()
+            self._finder.find(picture, self._time)
+        else:
+            self._finder.absorb()
+        if visit.sent:
             return Step(passes=passes)
-        views.add(view)  # type: ignore[arg-type]
-        return Step([], [], [views.as_item(self._time, reason="empty")], passes)
+        if visit.views.answer and visit.views.answer.label not in (None, view.answer.label):
+            return Step(items=[visit.views.as_item(self._time)], passes=passes)
+        visit.views.kept.clear()
+        visit.views.add(view)
+        return Step(dropped=[visit.views.as_item(self._time, reason="empty")], passes=passes)
 
     def _finish(self, classify: Classify, empty: str | None) -> Step:
-        views, self._views = self._views, None
-        if views is None or self._sent:
+        visit, self._visit, passes = self._visit, None, 0
+        if visit is None or visit.sent:
             return Step()
-        looks, passes = look([views.waiting] if views.waiting else [], classify)
-        for view in looks:
+        views = visit.views
+        if views.waiting and (not views.kept or views.waiting.whole):
+            view, passes = self._look(views.waiting, False, classify, empty)
             views.add(view)
-        brief = self._time - views.started < BRIEF + GAP and not views.is_sure
-        reason: Reason | None = "empty" if views.is_empty(empty) else "brief" if brief else None
-        item: Item = views.as_item(self._seen, reason=reason)
-        return Step([], [], [item], passes) if reason else Step([], [item], [], passes)
+        reason: Reason | None = None
+        if views.is_empty(empty):
+            reason = "empty"
+        elif visit.seen - visit.before < BRIEF and not views.is_sure:
+            reason = "brief"
+        items = [views.as_item(visit.seen, reason=reason)]
+        return Step(dropped=items, passes=passes) if reason else Step(items=items, passes=passes)
 
-    def _rested(self, picture: np.ndarray, box: Box) -> float:
-        """Return the seconds since anything in the box moved."""
-        frame = smooth(shrink(picture), 3)
-        if self._still is not None:
-            scale = frame.shape[2] / picture.shape[1]
-            left, top, right, bottom = (int(side * scale) for side in box)
-            change = residual(frame, self._still)[0, top : bottom + 1, left : right + 1]
-            if (np.abs(change - np.median(change)) > MOTION).mean() < MOVING:
-                return self._time - self._moved
-        self._still, self._moved, self._checked = frame, self._time, False
-        return 0.0
-
-
-def _outline(objects: list[FoundObject], zone: Box) -> Box | None:
-    """Return the box around all that is not a crumb."""
-    largest = max((area(one.box) for one in objects), default=0)
-    boxes = [one.box for one in objects if area(one.box) >= max(MIN_AREA * area(zone), 0.1 * largest)]
-    return tuple(union(np.array(boxes)).tolist()) if boxes else None
+    def _is_still(self, visit: _Visit, frame: np.ndarray) -> bool:
+        if visit.still is None:
+            return False
+        left, top, right, bottom = (int(side * frame.shape[2] / self._size[0]) for side in visit.box)
+        change = residual(frame, visit.still)[0]
+        change -= np.median(change[::3, ::3])  # the exposure
+        return bool(
+            (np.abs(change[max(0, top - 1) : bottom + 1, max(0, left - 1) : right + 1]) > MOTION).mean() < MOVING
+        )
 
 
-def _is_inside(box: Box, zone: Box) -> bool:
-    gaps = np.abs(np.subtract(box, zone)) / np.tile(zone[2:], 2)
-    return bool((gaps > EDGE).all())
+def _planes(picture: np.ndarray) -> np.ndarray:
+    return smooth(shrink(picture)[:3], 3)

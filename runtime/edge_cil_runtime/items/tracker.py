@@ -30,7 +30,8 @@ class Tracker:
         if self._time is None or time - self._time >= MAX_INTERVAL or not self.tracks:
             return False
         return all(
-            one.velocity is not None and (np.abs(one.velocity) * (time - self._time) < MAX_STEP * extent(one.box).max()).all()
+            one.velocity is not None
+            and (np.abs(one.velocity) * (time - self._time) < MAX_STEP * extent(one.box).max()).all()
             for one in self.tracks
         )
 

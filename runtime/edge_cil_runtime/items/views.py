@@ -54,11 +54,10 @@ class Views:
         """Tell whether a whole view of this box would be clearly better than those so far."""
         return not self.has_whole or area(box) > GROWN * area(self.kept[0].box)
 
-    def offer(self, picture: np.ndarray, box: Box, time: float, whole: bool, answer: Answer | None = None) -> None:
-        """Hold on to the best picture, in case the thing leaves before a good one comes."""
+    def wants(self, box: Box, whole: bool) -> bool:
+        """Tell whether a picture should be kept waiting, in case the thing leaves before a good one is classified."""
         best = self.waiting or (self.kept[0] if self.kept else None)
-        if best is None or (whole, area(box)) > (best.whole, area(best.box)):
-            self.waiting = Candidate.cut(picture, box, time, whole, answer)
+        return best is None or (whole, area(box)) > (best.whole, area(best.box))
 
     def add(self, view: View) -> None:
         # Answers of different revisions have different classes.
