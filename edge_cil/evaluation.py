@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from edge_cil.box_evaluation import evaluate_boxes
 from edge_cil.console import progress
 from edge_cil.corruptions import corrupted_picture, parse_corruption
+from edge_cil.data.boxes import read_boxes
 from edge_cil.data.dataset import read_dataset
 from edge_cil.settings import EvalSettings
 from edge_cil_runtime.classify.preprocess import decode
@@ -25,6 +27,7 @@ from edge_cil_runtime.results import Record
 from edge_cil_runtime.settings import PlasticSettings
 from edge_cil_runtime.sources.frames import Frame, Source
 from edge_cil_runtime.sources.iterables import picture_source
+from edge_cil_runtime.teach.boxed import BoxedPhoto
 from edge_cil_runtime.threads import cores, ordered_map
 
 log = logging.getLogger("edge_cil")
@@ -33,9 +36,16 @@ CALIBRATION_BINS = 15
 
 
 def evaluate(
-    model: StreamingModel, data: str | os.PathLike[str], plastic: PlasticSettings | None = None, **options: Any
+    model: StreamingModel,
+    data: str | os.PathLike[str] | Sequence[BoxedPhoto],
+    plastic: PlasticSettings | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
     settings = EvalSettings(**options)
+    if not isinstance(data, str | os.PathLike):
+        return _evaluate_boxes(model, data, settings)
+    if boxed := read_boxes(data, "test"):
+        return _evaluate_boxes(model, boxed, settings)
     images = [(path, name) for name, paths in read_dataset(data, "test").items() for path in paths]
     unreadable = _find_unreadable([path for path, _ in images], model.classifier.manifest.network.preprocessing)
     if not (images := [(path, name) for path, name in images if path not in unreadable]):
@@ -62,6 +72,12 @@ def evaluate(
         report |= {"dropped": len(images) - len(answers), "accuracy_answered": accuracy}
     backend = model.snapshot.encoder
     return report | cost(list(answers.values())) | {"backend": backend.name, "precision": backend.precision}
+
+
+def _evaluate_boxes(model: StreamingModel, photos: Sequence[BoxedPhoto], settings: EvalSettings) -> dict[str, Any]:
+    if settings.corruption or settings.realtime or settings.adapt != "off":
+        raise EdgeCilError("--corruption, --realtime and --adapt do not apply to photos with boxes")
+    return evaluate_boxes(model, photos)
 
 
 def score(

@@ -2,25 +2,31 @@
 
 import logging
 import math
+import os
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import astuple
+from pathlib import Path
 from typing import Any
 
+from edge_cil.box_training import box_options
+from edge_cil.data.boxes import boxes_beside, read_boxes
 from edge_cil_runtime.classify.preprocess import crop, enough_side, picture_size, to_pixels
 from edge_cil_runtime.errors import EdgeCilError, require
-from edge_cil_runtime.images import ImageLike, expand_folders, open_image
+from edge_cil_runtime.images import expand_folders, is_image_name, open_image
 from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.model.kept import shrink
 from edge_cil_runtime.model.manifest import Preprocessing
-from edge_cil_runtime.model.names import clean_name
+from edge_cil_runtime.model.names import clean_name, name_key
+from edge_cil_runtime.model.origins import View
 from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.pipeline.regions import kept_region
 from edge_cil_runtime.settings import LoadSettings, StreamSettings
 from edge_cil_runtime.sources.frames import Frame, Region, Roi, Source
 from edge_cil_runtime.sources.opening import open_source
+from edge_cil_runtime.teach.boxed import BoxedPhoto, check_photos, of_class
 from edge_cil_runtime.teach.burst import best_frames
 from edge_cil_runtime.teach.draft import check_reject_rate
 from edge_cil_runtime.teach.intake import NamedImage, decode_photos
@@ -35,7 +41,7 @@ CAMERA_GRACE = 5.0  # seconds to wait beyond the filming time for a camera that 
 def teach(
     folder: str,
     name: str,
-    photos: Sequence[ImageLike],
+    photos: Sequence[str],
     camera: int | str | None,
     seconds: float,
     roi: Roi | None,
@@ -44,22 +50,27 @@ def teach(
     creating: Mapping[str, Any],
     keep_photos: bool | None = None,
     reject_rate: float | None = None,
+    empty: bool | None = None,
+    use_boxes: bool = True,
 ) -> TeachReport:
     clean_name(name)
     check_reject_rate(reject_rate)
-    images: Sequence[ImageLike | NamedImage] = expand_folders(photos)
-    if roi and camera is None:
-        raise EdgeCilError("--roi is for --camera; crop photos before teaching them")
+    boxed = _boxes_of(name, photos) if use_boxes and not roi else []
+    images: Sequence[Any] = boxed or expand_folders(photos)
+    view = None
     store = Store(folder)
     source = None if camera is None else open_source(camera, StreamSettings.fps)
     with ExitStack() as stack:
         if not store.exists():
             store.check_vacant()
             folder = stack.enter_context(tempfile.TemporaryDirectory()) if dry_run else folder
+            if boxed:
+                check_photos(boxed)
+                creating = box_options(creating)
             trainer = _trainer(
                 folder, creating, f"{store.folder} is not a model, and to create one", False if dry_run else keep_photos
             )
-            for _ in decode_photos(images, trainer.network.preprocessing):
+            for _ in decode_photos(() if boxed else images, trainer.network.preprocessing, roi=roi):
                 pass  # a bad photo must not leave an empty model behind
             log.info("%s is a new model", "this" if dry_run else folder)
             trainer.create()
@@ -69,8 +80,30 @@ def teach(
         if source:
             if not roi and (region := kept_region(store, source)):
                 roi = astuple(region)
-            images = _film(source, seconds, roi, model.classifier.manifest.network.preprocessing)
-        return model.teach(name, images, dry_run, keep_photos, reject_rate)
+            (images, view), roi = _film(source, seconds, roi, model.snapshot.preprocessing), None
+        return model.teach(name, images, dry_run, keep_photos, reject_rate, roi=roi, empty=empty, view=view)
+
+
+def _boxes_of(name: str, paths: Sequence[str]) -> list[BoxedPhoto]:
+    """Return the class's boxes in these folders and files, or in the files beside these photos."""
+    photos = [Path(path) for path in paths if is_image_name(os.path.basename(path)) and os.path.isfile(path)]
+    sets = {path: read_boxes(path) for path in paths if Path(path) not in photos}
+    try:
+        beside = boxes_beside(photos)
+    except EdgeCilError as error:
+        raise EdgeCilError(f"{error}; to teach the photos whole, give --no-boxes") from error
+    if not any(name_key(label) == name_key(name) for one in beside for label, _ in one.boxes):
+        beside = []  # the files describe something else
+    if not (boxed := [*beside, *(one for own in sets.values() for one in own)]):
+        return []
+    covered = {one.image for one in beside}
+    plain = [path for path, own in sets.items() if not own] + [
+        one for one in photos if Path(os.path.abspath(one)) not in covered
+    ]
+    if plain:
+        raise EdgeCilError(f"{plain[0]} has no boxes, but other photos do; teach it separately, or give --no-boxes")
+    log.info("teaching from the boxes that come with these photos; to teach the photos whole, give --no-boxes")
+    return of_class(boxed, name)
 
 
 def _trainer(folder: str, creating: Mapping[str, Any], purpose: str, keep_photos: bool | None = None) -> Any:
@@ -81,9 +114,11 @@ def _trainer(folder: str, creating: Mapping[str, Any], purpose: str, keep_photos
     return training.Trainer(folder, creating, keep_photos=keep_photos)
 
 
-def _film(source: Source, seconds: float, roi: Roi | None, preprocessing: Preprocessing) -> list[NamedImage]:
+def _film(
+    source: Source, seconds: float, roi: Roi | None, preprocessing: Preprocessing
+) -> tuple[list[NamedImage], View | None]:
     log.info("filming for %g seconds: turn and move the object", seconds)
-    stop, burst, due = threading.Event(), [], -math.inf
+    stop, burst, due, region = threading.Event(), [], -math.inf, None
     timer = threading.Timer(seconds + CAMERA_GRACE, stop.set)
     if source.kind == "camera":
         timer.start()
@@ -103,4 +138,4 @@ def _film(source: Source, seconds: float, roi: Roi | None, preprocessing: Prepro
     if not burst:
         raise EdgeCilError(f"{source.name} gave no picture")
     chosen = best_frames([to_pixels(image, preprocessing) for image in burst])
-    return [NamedImage(burst[index], source.name) for index in chosen]
+    return [NamedImage(burst[index], source.name) for index in chosen], View.of(region) if region else None

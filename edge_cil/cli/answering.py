@@ -12,33 +12,49 @@ from edge_cil.cli.options import (
     plastic_options,
     print_json,
     print_table,
+    roi_option,
     settings_options,
 )
 from edge_cil.settings import EvalSettings
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.settings import PlasticSettings, StreamSettings
+from edge_cil_runtime.limits import DEFAULT_THRESHOLD
+from edge_cil_runtime.settings import PlasticSettings
 
 if TYPE_CHECKING:
-    pass
+    from edge_cil_runtime.sources.frames import Roi
 
 
 @click.command()
 @model_argument
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path())
+@roi_option
+@click.option(
+    "--threshold",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    default=DEFAULT_THRESHOLD,
+    show_default=True,
+    help="How certain a model that finds objects must be that something is one.",
+)
+@click.option(
+    "--save", type=click.Path(file_okay=False), metavar="DIR", help="Write the images here, with the answers drawn on."
+)
 @json_option
 @load_options
-def predict(model: str, paths: tuple[str, ...], as_json: bool, loading: dict[str, Any]) -> None:
-    """Classify images, or folders of them."""
-    from edge_cil_runtime.images import expand_folders
-    from edge_cil_runtime.sources.iterables import picture_source
+def predict(
+    model: str,
+    paths: tuple[str, ...],
+    roi: "Roi | None",
+    threshold: float,
+    save: str | None,
+    as_json: bool,
+    loading: dict[str, Any],
+) -> None:
+    """Classify images, or folders of them. A model that was taught boxes finds the objects in each."""
+    from edge_cil.predicting import describe, predict_all
 
-    source = picture_source("images", expand_folders(paths), StreamSettings.fps)
     with edge_cil.load(model, **loading) as loaded:
-        for result in loaded.stream(source, one_at_a_time=True):  # so each latency is that of a photo on its own
-            if as_json:
-                print_json(result.to_dict(stream_fields=False))
-            else:
-                click.echo(f"{result.source}\t{result.describe()}")
+        for result in predict_all(loaded, paths, roi, threshold, save):
+            print_json(result.to_dict(stream_fields=False)) if as_json else click.echo(describe(result))
 
 
 @click.command("eval")
@@ -51,13 +67,15 @@ def predict(model: str, paths: tuple[str, ...], as_json: bool, loading: dict[str
 def evaluate(
     model: str, data: str, as_json: bool, options: dict[str, Any], loading: dict[str, Any], plastic: dict[str, Any]
 ) -> None:
-    """Measure accuracy, rejection and latency on labelled images."""
+    """Measure accuracy, rejection and latency on labelled images, or mAP50 on images with boxes."""
     with edge_cil.load(model, **loading) as loaded:
         if not loaded.classifier.names:
             raise EdgeCilError(f"{model} has no classes")
         report = edge_cil.evaluate(loaded, data, plastic=PlasticSettings(**plastic), **options)
     if as_json:
         print_json(report)
+    elif "map50" in report:
+        _print_box_evaluation(report)
     else:
         _print_evaluation(report)
     if report["unreadable"]:
@@ -82,3 +100,15 @@ def _print_evaluation(report: dict[str, Any]) -> None:
             nested = value.items() if isinstance(value, dict) else [("", value)]
             rows += [[f"{title} {part}".replace("_", " "), figure] for part, figure in nested if figure is not None]
     print_table(["measure (rates in %)", "value"], rows)
+
+
+def _print_box_evaluation(report: dict[str, Any]) -> None:
+    classes = sorted(report["classes"].items(), key=lambda item: -item[1]["ap50"])
+    total = ["all", report["boxes"], report["map50"], *report["objects"].values()]
+    print_table(
+        ["class", "boxes", "AP50 %", "precision %", "recall %", "F1 %"],
+        [*([name, *one.values()] for name, one in classes), total],
+    )
+    click.echo(
+        f"\nmAP50 is {report['map50']} on {report['images']} images. The other rates are at the default threshold."
+    )

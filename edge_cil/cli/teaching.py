@@ -55,6 +55,8 @@ def editing(model: str) -> "Editor":
 @camera_option
 @click.option("--seconds", type=click.FloatRange(0.1, 60), default=5.0, show_default=True, help="How long to film.")
 @roi_option
+@click.option("--empty/--no-empty", default=None, help="Whether this class means that nothing is there.")
+@click.option("--no-boxes", is_flag=True, help="Teach whole photos, even if COCO, YOLO or VOC files give their boxes.")
 @click.option("--dry-run", is_flag=True, help="Show the report, and change nothing.")
 @keep_photos_option
 @reject_rate_option
@@ -68,6 +70,8 @@ def teach(
     camera: int | str | None,
     seconds: float,
     roi: "Roi | None",
+    empty: bool | None,
+    no_boxes: bool,
     dry_run: bool,
     keep_photos: bool | None,
     reject_rate: float | None,
@@ -75,7 +79,10 @@ def teach(
     loading: dict[str, Any],
     creating: dict[str, Any],
 ) -> None:
-    """Teach class NAME from photos or the camera, with no training. Creates MODEL if there is none."""
+    """Teach class NAME from photos or the camera, with no training. Creates MODEL if there is none.
+
+    If the photos come with COCO, YOLO or VOC files, the boxes of NAME are taught, and the model then finds objects.
+    """
     from edge_cil.teaching import teach
     from edge_cil_runtime.images import is_image_name
 
@@ -84,7 +91,19 @@ def teach(
     if bool(photos) == (camera is not None):
         raise click.UsageError("give either photos or --camera")
     report = teach(
-        model, name, photos, camera, seconds, roi, dry_run, LoadSettings(**loading), creating, keep_photos, reject_rate
+        model,
+        name,
+        photos,
+        camera,
+        seconds,
+        roi,
+        dry_run,
+        LoadSettings(**loading),
+        creating,
+        keep_photos,
+        reject_rate,
+        empty,
+        not no_boxes,
     )
     print_json(asdict(report)) if as_json else click.echo(_describe(report))
 
@@ -119,8 +138,17 @@ def classes(model: str, photos: bool, as_json: bool) -> None:
     listed = editing(model).classes(photos)
     if as_json:
         return print_json(listed)
-    rows = [[" ".join(value) if isinstance(value, list) else value for value in entry.values()] for entry in listed]
-    print_table(["class", "images", "task", *["photos"] * photos], rows)
+    extras = sorted({key for entry in listed for key in entry} - {"name", "images", "task", "photos"})
+    keys = ["name", "images", "task", *extras, *["photos"] * photos]
+    print_table(["class", *keys[1:]], [[_cell(key, entry.get(key)) for key in keys] for entry in listed])
+
+
+def _cell(key: str, value: Any) -> object:
+    from edge_cil_runtime.model.origins import View
+
+    if key == "regions" and value:
+        return " ".join(str(View(**one)) for one in value)
+    return "yes" if value is True else " ".join(value) if isinstance(value, list) else value
 
 
 @click.command()

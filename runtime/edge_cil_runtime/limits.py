@@ -8,3 +8,7 @@ MAX_TABLE_BYTES = 256 * 2**20
 MAX_NAME_LENGTH = 200
 MAX_CLASSES = 10_000
 MAX_KEPT_PHOTOS = 50_000  # a model learns from further photos, but does not keep them
+MAX_SCENES = 200  # photos with boxes in one model; each takes 1.5 MB, and adds to the time of every fit
+MAX_BOXES = 300  # in one taught photo
+MAX_FOUND = 100  # objects in one answer of the detector; the weakest are left out
+DEFAULT_THRESHOLD = 0.5  # so is whatever the detector is less certain of than this

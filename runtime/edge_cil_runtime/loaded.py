@@ -8,26 +8,31 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from numbers import Real
 from time import perf_counter
 from typing import TypeVar
 
 from edge_cil_runtime.backends import open_encoder
 from edge_cil_runtime.backends.base import Encoder
 from edge_cil_runtime.classify.classifier import Classifier
-from edge_cil_runtime.classify.preprocess import load_pixels
+from edge_cil_runtime.classify.preprocess import cut_out, load_pixels
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.events import Emit, Event
-from edge_cil_runtime.images import ImageLike, describe
+from edge_cil_runtime.images import ImageLike, describe, open_image
 from edge_cil_runtime.inference import InferenceQueue, ModelClosed, Priority
+from edge_cil_runtime.limits import DEFAULT_THRESHOLD
+from edge_cil_runtime.model.origins import View
 from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.probes import probe_pictures
 from edge_cil_runtime.results import Result
 from edge_cil_runtime.settings import LoadSettings
 from edge_cil_runtime.snapshot import Sample, Snapshot
+from edge_cil_runtime.sources.frames import Roi
 from edge_cil_runtime.sync.exchange import SyncReport, sync
 from edge_cil_runtime.sync.local import LocalPeer
 from edge_cil_runtime.sync.peer import Peer
 from edge_cil_runtime.sync.remote import RemotePeer
+from edge_cil_runtime.teach.boxed import BoxedPhoto
 from edge_cil_runtime.teach.draft import load_classifier
 from edge_cil_runtime.teach.editor import Editor
 from edge_cil_runtime.teach.intake import NamedImage
@@ -55,13 +60,14 @@ class Model:
         self.budget = None if settings.budget_ms is None else settings.budget_ms / 1000
         self._loading = threading.Lock()
         self._snapshot: Snapshot | None = None
+        self._hint: str | None = None  # the last one that was logged
         self._stamp: tuple[int, ...] | None = None
         self.refresh()
         editor = self.editor = Editor(self.store, self.refresh)
         self.classes, self.history, self.pack, self.merge = editor.classes, editor.history, editor.pack, editor.merge
         self.rename, self.forget, self.undo, self.purge = editor.rename, editor.forget, editor.undo, editor.purge
         self.photos, self.photo, self.write_photos = editor.photos, editor.photo, editor.write_photos
-        self.configure = editor.configure
+        self.configure, self.teach_boxes = editor.configure, editor.teach_boxes
 
     def __enter__(self: Self) -> Self:
         return self
@@ -85,12 +91,16 @@ class Model:
     def classifier(self) -> Classifier:
         return self.snapshot.classifier
 
-    def predict(self, image: ImageLike, name: str | None = None) -> Result:
-        """Classify one image, always with the unadapted network.
+    def predict(
+        self, image: ImageLike, name: str | None = None, roi: Roi | None = None, threshold: float = DEFAULT_THRESHOLD
+    ) -> Result:
+        """Classify one image, always with the unadapted network. A model that was taught boxes also finds `objects`.
 
         Args:
             image: A path, a file's bytes, a PIL image or an RGB array.
             name: What to call the image in the result and in errors. By default it is the path.
+            roi: The part to look at, as x, y, width and height: in pixels, or in fractions if none is above 1.
+            threshold: How certain the detector must be that something is an object, between 0 and 1.
 
         Returns:
             The result, whose `label` is None for an unknown thing.
@@ -100,26 +110,48 @@ class Model:
             'apple'
         """
         snapshot, top_k, started = self.refresh(), self.settings.top_k, perf_counter()
-        sample = Sample(load_pixels(image, snapshot.preprocessing, name), seconds=perf_counter() - started)
+        if not (isinstance(threshold, Real) and 0 < threshold < 1):
+            raise EdgeCilError(f"the threshold must be above 0 and below 1, not {threshold!r}")
+        picture, region, corner = (image, None, (0, 0)) if roi is None else cut_out(image, roi, name)
+        if snapshot.finds_objects:
+            picture = open_image(picture, name=name)
+        sample = Sample(load_pixels(picture, snapshot.preprocessing, name), seconds=perf_counter() - started)
         [answer] = snapshot.answer([sample], top_k, Priority.REQUEST, self.deadline(started))
         path = image if isinstance(image, str | os.PathLike) else None  # the caller already holds any other kind
-        return Result.of(answer, name or describe(image), top_k, perf_counter() - started, self.budget, image=path)
+        found = snapshot.find(picture, threshold=threshold) if snapshot.finds_objects else None
+        if answer.label is None and not found and (hint := snapshot.region_hint(region)) and hint != self._hint:
+            log.warning("%s", hint)
+            self._hint = hint
+        objects = found and [one.moved(*corner) for one in found]
+        passes = answer.passes + (0 if found is None else snapshot.passes_to_find(found))
+        name, seconds = name or describe(image), perf_counter() - started
+        return Result.of(
+            answer, name, top_k, seconds, self.budget, image=path, region=region, objects=objects, passes=passes
+        )
 
     def teach(
         self,
         name: str,
-        photos: ImageLike | Sequence[ImageLike | NamedImage],
+        photos: ImageLike | BoxedPhoto | Sequence[ImageLike | NamedImage | BoxedPhoto],
         dry_run: bool = False,
         keep_photos: bool | None = None,
         reject_rate: float | None = None,
+        *,
+        roi: Roi | None = None,
+        empty: bool | None = None,
+        view: View | None = None,
     ) -> TeachReport:
         """Add photos to a class, and create the class if it is new.
 
         Args:
             name: The class's name.
-            photos: One image or several, in any form that `predict` takes, or folders of them.
+            photos: One image or several, in any form that `predict` takes, or folders of them. Of a
+                `BoxedPhoto`, this class's boxes are taught, and the model then finds objects.
             dry_run: Only report, and change nothing.
             keep_photos, reject_rate: Change these settings of the model, as `configure` does.
+            roi: Teach only this part of each photo, given as for `predict`. The class remembers it.
+            empty: Whether this class means that nothing is there. By default that stays as it was.
+            view: The region or zone to remember, for pictures that are already cut out of their frames.
 
         Returns:
             A report on how well the class is recognised, and on what it may be confused with.
@@ -127,7 +159,10 @@ class Model:
         Example:
             >>> model.teach("kiwi", ["kiwi1.jpg", "more-kiwis/"]).advice
         """
-        return self.editor.teach(name, photos, self.refresh(), dry_run, keep_photos, reject_rate)
+        given = [photos] if isinstance(photos, BoxedPhoto) else photos
+        return self.editor.teach(
+            name, given, self.refresh(), dry_run, keep_photos, reject_rate, roi=roi, view=view, marks={"empty": empty}
+        )
 
     def sync(self, other: str | os.PathLike[str], dry_run: bool = False, token: str | None = None) -> SyncReport:
         """Bring this model and another to the same classes.
@@ -172,10 +207,11 @@ class Model:
             if old and stamp == self._stamp:
                 return old
             classifier = load_classifier(self.store, old.classifier if old else None)
-            if old and old.manifest.network == classifier.manifest.network:
-                self._snapshot = Snapshot(classifier, old.queue)
-            else:
-                self._snapshot = self._start_engine(classifier)
+            digests = {one.blob for one in classifier.manifest.fitted.values()}
+            blobs = {digest: (old and old.blobs.get(digest)) or self.store.get(digest) for digest in digests}
+            same_network = old and old.manifest.network == classifier.manifest.network
+            queue = old.queue if old and same_network else self._start_engine(classifier).queue
+            self._snapshot = Snapshot(classifier, queue, blobs)
             self._stamp = stamp
             return self._snapshot
 
@@ -229,8 +265,7 @@ def _over_budget(encoder: Encoder, single: float, budget: float) -> str:
     remedies = [f"a budget of {math.ceil(1000 * HEADROOM * single)} ms"]
     if encoder.name == "torch":
         remedies.append("an exported model")
-    if encoder.network.backbone.width > 192 and single / 3 < budget:
-        remedies.append("a model trained on vit_tiny_patch16_224.augreg_in21k_ft_in1k")
+    remedies.append("a faster backbone (to compare some, run: edge-cil backbones MODEL)")
     return (
         f"one pass takes {1000 * single:.1f} ms on {encoder.name} {encoder.precision}, so every answer will miss the "
         f"budget of {1000 * budget:g} ms; what would meet it: {', or perhaps '.join(remedies)}"

@@ -1,15 +1,27 @@
 """One revision of a model with its engine: the only way from network inputs to answers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 
 import numpy as np
+from PIL import Image
 
 from edge_cil_runtime.backends.base import Encoder
 from edge_cil_runtime.classify.classifier import Answer, Classifier
+from edge_cil_runtime.classify.preprocess import to_pixels
+from edge_cil_runtime.detect.detector import DETECTOR, Detector
+from edge_cil_runtime.detect.grid import join_tiles, network_inputs, tiled_side
+from edge_cil_runtime.detect.naming import blend, certainty, score_at
+from edge_cil_runtime.found import FoundObject, to_box
+from edge_cil_runtime.images import ImageLike, open_image
 from edge_cil_runtime.inference import InferenceQueue, Job, Priority
+from edge_cil_runtime.limits import DEFAULT_THRESHOLD, MAX_FOUND
 from edge_cil_runtime.model.manifest import Manifest, Preprocessing
+from edge_cil_runtime.model.origins import View, mismatch_hint
+from edge_cil_runtime.model.store import Arrays
+from edge_cil_runtime.settings import LoadSettings
+from edge_cil_runtime.sources.frames import Region
 
 PREPROCESS, FIRST_PASS, ADAPTER_PASSES, SCORING = "preprocess", "first pass", "adapter passes, as needed", "scoring"
 
@@ -32,6 +44,7 @@ class Snapshot:
 
     classifier: Classifier
     queue: InferenceQueue
+    blobs: Mapping[str, Arrays] = field(default_factory=dict)  # of the manifest's `fitted` heads, by digest
 
     @property
     def manifest(self) -> Manifest:
@@ -45,6 +58,54 @@ class Snapshot:
     def encoder(self) -> Encoder:
         """Read its properties, but run it only through the queue."""
         return self.queue.encoder
+
+    @property
+    def finds_objects(self) -> bool:
+        return DETECTOR in self.manifest.fitted
+
+    @property
+    def empty_labels(self) -> frozenset[str]:
+        """The classes that mean that nothing is there."""
+        return frozenset(entry.name for entry in self.manifest.classes if "empty" in entry.marks)
+
+    def region_hint(self, region: Region | None, zone: str = "") -> str | None:
+        """Return a sentence that explains unknown answers in this region, if the classes were taught in another."""
+        return mismatch_hint({entry.name: entry.views for entry in self.manifest.classes}, View.of(region, zone))
+
+    def fitted(self, name: str) -> Arrays:
+        return self.blobs[self.manifest.fitted[name].blob]
+
+    def patches(self, pictures: Sequence[np.ndarray], priority: Priority = Priority.REQUEST) -> list[np.ndarray]:
+        """Return each network input's [patches, width] features, from the first pass with the stored LayerNorms."""
+        passes = [replace(self._pass(pixels, None, None), outputs=("patches",)) for pixels in pictures]
+        return [one.features["patches"] for one in self.queue.encode(passes, priority)]
+
+    def patch_grid(self, image: Image.Image, priority: Priority = Priority.REQUEST) -> np.ndarray:
+        """Return a picture's [rows, columns, width] features, on a grid of about 32 by 32."""
+        return join_tiles(self.patches(network_inputs(image, self.preprocessing.size), priority))
+
+    def find(
+        self, picture: ImageLike, priority: Priority = Priority.REQUEST, threshold: float = DEFAULT_THRESHOLD
+    ) -> list[FoundObject]:
+        """Find the objects in a picture, and classify each one's crop. The boxes are in the picture's pixels."""
+        image, detector = open_image(picture), Detector(**self.fitted(DETECTOR))
+        found = detector.detect(self.patch_grid(image, priority), score_at(threshold))
+        boxes = [to_box(box, image.size) for box in found.boxes[:MAX_FOUND]]
+        crops = [Sample(to_pixels(image.crop(box), self.preprocessing)) for box in boxes]
+        answers = self.answer(crops, LoadSettings.top_k, priority)
+        rows = {int(entry.id, 16): row for row, entry in enumerate(self.manifest.classes)}
+        boxed, empty, objects = [rows[id_] for id_ in detector.classes.tolist()], self.empty_labels, []
+        for box, score, class_scores, own in zip(boxes, found.scores, found.class_scores, answers, strict=False):
+            answer = blend(own, class_scores, boxed)
+            if answer.label not in empty:
+                confidence = certainty(score) * float(answer.probabilities.max())
+                objects.append(FoundObject(box, answer.label, confidence, answer=answer, certainty=certainty(score)))
+        return sorted(objects, key=lambda one: -one.confidence)
+
+    def passes_to_find(self, objects: Sequence[FoundObject]) -> int:
+        """Count the backbone passes that `find` spent on a picture with these objects."""
+        tiles = (tiled_side(self.preprocessing.size) // self.preprocessing.size) ** 2
+        return tiles + (tiles > 1) + sum(one.answer.passes for one in objects if one.answer)
 
     def embed(
         self,

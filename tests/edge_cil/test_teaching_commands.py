@@ -80,7 +80,7 @@ def test_any_name_survives_the_c_locale(small, tmp_path):
         (["teach", "kiwi"], 2, "either photos or --camera"),
         (["teach", "kiwi", "gone.jpg"], 1, "error: cannot read gone.jpg: No such file"),
         (["teach", "kiwi", "--camera", "gone.mp4"], 1, "error: gone.mp4: no such file"),
-        (["teach", "kiwi", "a.jpg", "--roi", "0,0,5,5"], 1, "error: --roi is for --camera"),
+        (["teach", "kiwi", "a.jpg", "--roi", "0,0,5,5"], 1, "error: cannot read a.jpg"),
         (["forget", "gren"], 1, "error: there is no class 'gren'; did you mean 'green'?"),
         (["teach", "kiwi", "a.jpg", "--reject-rate", "3"], 1, "error: the reject rate must be a fraction"),
         (["undo", "--expect", "1"], 1, "error: nothing was undone"),

@@ -3,9 +3,11 @@
 import numpy as np
 from PIL import Image
 
-from edge_cil_runtime.images import ImageLike, open_image
+from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.images import ImageLike, describe, open_image
 from edge_cil_runtime.model.manifest import Preprocessing
-from edge_cil_runtime.sources.frames import Region
+from edge_cil_runtime.sources.frames import Region, Roi
+from edge_cil_runtime.zones import Zone
 
 # A large picture is first averaged down by a whole factor, which is cheap, to at least this times the input's size.
 HEADROOM = 1.5
@@ -27,6 +29,17 @@ def crop(picture: ImageLike, region: Region | None) -> ImageLike:
     pixels = picture if isinstance(picture, np.ndarray) else np.asarray(open_image(picture))
     left, top, right, bottom = region.box(picture_size(pixels))
     return pixels[top:bottom, left:right]
+
+
+def cut_out(source: ImageLike, roi: Roi, name: str | None = None) -> tuple[Image.Image, Region, tuple[int, int]]:
+    """Cut a region, as users give it, out of a photo. Return it, its fractions, and its left and top in pixels."""
+    roi, image = Zone(roi).roi or roi, open_image(source, name=name)  # a zone checks the numbers
+    try:
+        region = Region.of(roi, image.size)
+    except EdgeCilError as error:
+        raise EdgeCilError(f"{name or describe(source)}: {error}") from error
+    box = region.box(image.size)
+    return image.crop(box), region, box[:2]
 
 
 def decode(source: ImageLike, preprocessing: Preprocessing, name: str | None = None) -> Image.Image:

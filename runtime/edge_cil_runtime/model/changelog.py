@@ -5,7 +5,7 @@ has photos, and classes with the same name count as one.
 """
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count
@@ -13,6 +13,7 @@ from typing import Any
 
 from edge_cil_runtime.events import timestamp
 from edge_cil_runtime.model.manifest import id_of
+from edge_cil_runtime.model.origins import Cutout, Mark, Origin, View
 from edge_cil_runtime.model.records import (
     MAX_CLOCK,
     MAX_FORMER_NAMES,
@@ -24,6 +25,7 @@ from edge_cil_runtime.model.records import (
     name_hash,
     photo_hash,
     photo_key,
+    scene_key,
     shard_of,
 )
 
@@ -37,6 +39,21 @@ class LoggedClass:
     name: str
     ids: list[str]  # sorted; there are several if several devices created a class of this name
     photos: dict[str, PhotoRecord]  # by photo id
+
+    @property
+    def marks(self) -> tuple[Mark, ...]:
+        return tuple(sorted({mark for record in self.photos.values() for mark in record.marks}))
+
+    @property
+    def views(self) -> list[View]:
+        """The regions in which it was taught, the most used first."""
+        origins = Counter(record.origin for record in self.photos.values() if isinstance(record.origin, View))
+        return [view for view, _ in origins.most_common()]
+
+    @property
+    def cutouts(self) -> dict[str, Cutout]:
+        """Its boxes, by photo id."""
+        return {id_: record.origin for id_, record in self.photos.items() if isinstance(record.origin, Cutout)}
 
 
 class ChangeLog:
@@ -84,6 +101,16 @@ class ChangeLog:
     def photo_ids(self) -> set[str]:
         return {record.photo for record in self.photos.values() if record.photo}
 
+    def scenes(self) -> dict[str, PhotoRecord]:
+        return {record.photo: record for record in self.photos.values() if record.photo and not record.class_id}
+
+    def boxed_scenes(self) -> set[str]:
+        return {record.origin.scene for record in self.photos.values() if isinstance(record.origin, Cutout)}
+
+    def patch_ids(self) -> set[str]:
+        """Return the photos whose patch features the model needs."""
+        return self.boxed_scenes().union(self.scenes())
+
     def records(self) -> Records:
         return Records.of(self.classes, self.photos)
 
@@ -106,7 +133,14 @@ class ChangeLog:
             if record.supersedes(self.photos.get(key)):
                 self._put_photo(key, record)
 
-    def add(self, name: str, sources: Mapping[str, str], imported: bool = False, class_id: str | None = None) -> None:
+    def add(
+        self,
+        name: str,
+        sources: Mapping[str, str],
+        imported: bool = False,
+        class_id: str | None = None,
+        origins: Mapping[str, Origin | None] = {},
+    ) -> None:
         """Add photos to a class, and create the class if necessary.
 
         Args:
@@ -114,8 +148,10 @@ class ChangeLog:
             sources: The file or camera name of each photo, by photo id.
             imported: The photos come from a data set or a pack, and yield to a correction on any device.
             class_id: The id to give a new class, if it is free.
+            origins: What the photos were cut from, by photo id.
         """
         logged, added = self.find(name), timestamp()
+        marks = logged.marks if logged else ()
         if not (new := sorted(sources.keys() - (logged.photos if logged else ()))):
             return
         if logged:
@@ -135,8 +171,20 @@ class ChangeLog:
                 source=sources[photo],
                 added=added,
                 removed_from=before.removed_from if before else (),
+                origin=origins.get(photo),
+                marks=marks,
             )
             self._put_photo(key, record)
+
+    def add_scene(self, scene: str, source: str, blank: bool) -> None:
+        self._write_photo(scene_key(scene), photo=scene, source=source, added=timestamp(), blank=blank)
+
+    def mark(self, name: str, mark: Mark, on: bool) -> None:
+        """Give a class a mark, or take it off. This does not bring back a photo that another device has removed."""
+        logged = self.find(name)
+        for key, record in self._records_in(logged) if logged else ():
+            if (mark in record.marks) != on:
+                self._put_photo(key, _amend(record, marks=tuple(sorted({*record.marks} ^ {mark}))))
 
     def adopt(self, class_id: str, name: str, photos: Iterable[str]) -> None:
         """Write the missing records of a stored class. They are the same on every device, and yield to any other."""
@@ -165,16 +213,19 @@ class ChangeLog:
             target = self.find(move_to)
             class_id = target.ids[0] if target else self._create(move_to, [min(photos)])
             placement = {"class_id": class_id, "label": target.name if target else move_to}
-        for key, record in [item for id_ in logged.ids for item in self._members[id_].items()]:
+            placement["marks"] = target.marks if target else ()
+        for key, record in self._records_in(logged):
             if record.photo in photos:
                 removed_from = _remember(record.removed_from, name, record.label or name)
                 fields = record.value() | placement if move_to else {}
                 self._write_photo(key, **fields | {"removed_from": removed_from})
+        self._drop_scenes({cutout.scene for id_, cutout in logged.cutouts.items() if id_ in photos})
 
     def regroup(self, joining: LoggedClass, target: LoggedClass) -> None:
         """Give one class's photos another's id, so that they stay together whatever other devices rename."""
-        for key, record in [item for id_ in joining.ids for item in self._members[id_].items()]:
-            self._write_photo(key, **record.value() | {"class_id": target.ids[0], "label": target.name})
+        placement = {"class_id": target.ids[0], "label": target.name, "marks": target.marks}
+        for key, record in self._records_in(joining):
+            self._write_photo(key, **record.value() | placement)
 
     def restore(self, earlier: "ChangeLog") -> None:
         """Return to an earlier state by writing new records, so that the undo reaches other devices too."""
@@ -192,7 +243,8 @@ class ChangeLog:
                 self._write_photo(key, **record.value())
 
     def erase_old_names(self) -> None:
-        """Remove every name that no class has any longer."""
+        """Remove every name that no class has any longer, and the scenes that two devices have emptied between them."""
+        self._drop_scenes({scene for scene, record in self.scenes().items() if not record.blank})
         for class_id, class_record in list(self.classes.items()):
             if class_record.name and not self.name_of(class_id):
                 former_names = _remember(class_record.former_names, class_record.name)
@@ -201,6 +253,16 @@ class ChangeLog:
             for key, record in list(self._members[class_id].items()):
                 if record.label != name:
                     self._put_photo(key, _amend(record, label=name))
+
+    def _records_in(self, logged: LoggedClass) -> list[tuple[str, PhotoRecord]]:
+        return [item for id_ in logged.ids for item in self._members[id_].items()]
+
+    def _drop_scenes(self, scenes: set[str]) -> None:
+        """Remove those of these scenes that have lost their last box. With no box left at all, remove every scene."""
+        if scenes:
+            boxed = self.boxed_scenes()
+            for scene in scenes - boxed if boxed else self.scenes():
+                self._write_photo(scene_key(scene))
 
     def _create(self, name: str, seed: Iterable[str], preferred: str | None = None) -> str:
         seed = tuple(seed)

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
+from edge_cil_runtime.model.origins import Id, Mark, View
 from edge_cil_runtime.settings import DEFAULT_REJECT_RATE, Method, Tuning
 
 FORMAT = 2
 SSF_ROWS = 13  # SSF has this many scale vectors in a block, and as many shift vectors
 
 Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
-Id = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{16}$")]  # of a photo or a class
 ShardName = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{2}$")]
 
 
@@ -139,6 +139,8 @@ class ClassEntry(Record):
     photos: Digest  # the blob with the embeddings of its photos
     images: int
     adapter: Digest | None = None  # the adapter of the task that was trained on this class
+    marks: tuple[Mark, ...] = optional(())
+    views: tuple[View, ...] = optional(())  # the regions and zones in which it was taught
 
     @model_validator(mode="before")
     @classmethod
@@ -152,6 +154,13 @@ class Task(Record):
     head: Digest
     fitted_on: Digest  # a digest of its classes' embeddings, to notice when the head is out of date
     helps: bool  # the cascade runs only adapters that beat the first pass on their own classes
+
+
+class Fitted(Record):
+    """A head that works on patch features."""
+
+    blob: Digest
+    fitted_on: Digest  # a digest of all that it depends on, to notice when it is out of date
 
 
 class Manifest(Record):
@@ -173,6 +182,8 @@ class Manifest(Record):
     damaged: tuple[ClassEntry, ...] = ()  # classes that are set aside because their embeddings cannot be read
     tasks: tuple[Task, ...] = ()
     head: Digest | None = None
+    patches: dict[Id, Digest] = optional({})  # the patch features of the photos that need them
+    fitted: dict[str, Fitted] = optional({})  # by name
     pending: tuple[tuple[str, ...], ...] = ()  # the tasks that an interrupted training run has still to learn
     sources: tuple[str, ...] = ()  # the paths of the training data, for export to calibrate on
     format_1_preprocessing: Preprocessing | None = None  # needed to recognise the photos that format 1 stored
@@ -182,10 +193,16 @@ class Manifest(Record):
         """A digest that is equal for two models exactly when their first passes give the same embeddings."""
         return digest_of("".join((*self.network.embedding_parts, self.first_adapter or "")).encode())
 
+    @property
+    def patch_key(self) -> str:
+        """The same for patch features."""
+        return digest_of(f"{self.embedding_key} {self.network.patch_depths}".encode())
+
     def blobs(self) -> set[str]:
         """Return the digests of the blobs that this revision needs."""
         backbone = self.network.backbone
         named = {backbone.weights, backbone.norms, self.background, self.first_adapter, self.head}
         named |= {entry.photos for entry in self.classes}
         named |= {blob for task in self.tasks for blob in (task.adapter, task.head)}
+        named |= {*self.patches.values(), *(one.blob for one in self.fitted.values())}
         return {blob for blob in named if blob}

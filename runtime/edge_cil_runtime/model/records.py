@@ -2,16 +2,16 @@
 
 import json
 from collections.abc import Iterable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.manifest import Id, id_of
 from edge_cil_runtime.model.names import clean_name
+from edge_cil_runtime.model.origins import MAX_TEXT, Mark, Origin, Text
 
 MAX_CLOCK = 2**62
-MAX_TEXT = 200
 MAX_FORMER_NAMES = 100
 
 
@@ -25,7 +25,6 @@ def check_name(name: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(check_name)]
-Text = Annotated[str, StringConstraints(max_length=MAX_TEXT, pattern=r"^\P{Cc}*$")]
 PhotoKey = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{24}$")]
 NameHashes = Annotated[tuple[Id, ...], Field(max_length=MAX_FORMER_NAMES)]
 
@@ -48,6 +47,10 @@ def photo_hash(photo: str) -> str:
 def photo_key(photo: str, name: str, attempt: int = 0) -> str:
     """Two devices that teach the same photo under the same name choose the same key."""
     return photo_hash(photo) + id_of(photo, name.casefold(), attempt)[:8]
+
+
+def scene_key(scene: str) -> str:
+    return photo_key(scene, "")
 
 
 def shard_of(key: str) -> str:
@@ -88,7 +91,10 @@ class ClassRecord(Change):
 
 
 class PhotoRecord(Change):
-    """Says that a photo belongs to a class. With no `photo`, it is a tombstone, which says that it was removed."""
+    """Says that a photo belongs to a class. With no `photo`, it is a tombstone, which says that it was removed.
+
+    With a photo but no class, it says that the photo is a scene. Each of a scene's boxes is a photo of its own.
+    """
 
     photo: Id | None = None
     class_id: Id | None = None
@@ -96,11 +102,17 @@ class PhotoRecord(Change):
     source: Text = ""  # the file's name, or the camera's
     added: Text = ""  # ISO 8601
     removed_from: NameHashes = ()  # the classes that someone took this photo out of
+    origin: Origin | None = None
+    blank: bool = False  # a scene that was taught with no boxes, to show the background
+    # A class has every mark that one of its photos has. So a mark and a rename on two devices both hold.
+    marks: Annotated[tuple[Mark, ...], Field(max_length=len(get_args(Mark)))] = ()
 
     @model_validator(mode="after")
     def _check_complete(self) -> "PhotoRecord":
-        if not (self.photo is None) == (self.class_id is None) == (self.label is None):
+        if (self.class_id is None) != (self.label is None) or (self.class_id and not self.photo):
             raise ValueError("a photo's record needs a photo, a class and a label, or none of them")
+        if self.origin and not self.class_id:
+            raise ValueError("only a class's photo has an origin")
         return self
 
 
@@ -140,6 +152,10 @@ class Records(Strict):
 
     def photo_ids(self) -> set[str]:
         return {record.photo for record in self.photos.values() if record.photo}
+
+    def class_photo_ids(self) -> set[str]:
+        """Return the photos that need an embedding, which a scene does not."""
+        return {record.photo for record in self.photos.values() if record.photo and record.class_id}
 
     def __len__(self) -> int:
         return len(self.classes) + len(self.photos)

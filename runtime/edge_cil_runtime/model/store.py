@@ -130,6 +130,11 @@ class Store:
         """Store a blob. Hold the lock until a revision refers to it, or another writer may delete it."""
         return write_by_digest(self._blobs, ".safetensors", serialise(arrays)).stem
 
+    def size_of(self, digest: str) -> int:
+        with suppress(OSError):
+            return self._blob_path(digest).stat().st_size
+        return 0
+
     @staticmethod
     def name_of(arrays: Arrays) -> str:
         return digest_of(serialise(arrays))

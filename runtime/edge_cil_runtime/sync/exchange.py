@@ -125,6 +125,7 @@ def _inventory(peer: Peer, shards: set[str]) -> Inventory:
         records=Records.union(part.records for part in parts),
         not_embedded=[id_ for part in parts for id_ in part.not_embedded],
         jpeg_bytes={id_: size for part in parts for id_, size in part.jpeg_bytes.items()},
+        patch_bytes={id_: size for part in parts for id_, size in part.patch_bytes.items()},
     )
 
 
@@ -166,7 +167,7 @@ def _batches(records: Records, embeddings: set[str], jpegs: set[str], source: _S
             batch.size += len(records.photos[key].to_json()) + 32
         if (id_ := ids.get(hashed, "")) in embeddings:
             batch.embeddings.append(id_)
-            batch.size += LEAST_EMBEDDING_COST + 4 * source.state.width
+            batch.size += LEAST_EMBEDDING_COST + 4 * source.state.width + source.inventory.patch_bytes.get(id_, 0)
         if id_ in jpegs:
             batch.jpegs.append(id_)
             batch.size += max(LEAST_JPEG_COST, source.inventory.jpeg_bytes[id_])

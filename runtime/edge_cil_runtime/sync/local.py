@@ -12,6 +12,7 @@ from edge_cil_runtime.teach.differences import differences, summarise
 from edge_cil_runtime.teach.editor import Editor
 from edge_cil_runtime.teach.features import features_to_receive
 from edge_cil_runtime.teach.packs import Pack
+from edge_cil_runtime.teach.patches import complete_patches
 
 
 class LocalPeer:
@@ -33,8 +34,9 @@ class LocalPeer:
         ids = records.photo_ids()
         paths = {id_: self.store.kept.path(id_) for id_ in ids if draft.manifest.keep_photos}
         sizes = {id_: path.stat().st_size for id_, path in paths.items() if path.exists()}
+        patches = {id_: self.store.size_of(digest) for id_, digest in draft.manifest.patches.items() if id_ in ids}
         return Inventory.model_construct(
-            records=records, not_embedded=sorted(ids - draft.embedded_ids()), jpeg_bytes=sizes
+            records=records, not_embedded=sorted(ids & draft.incomplete_ids()), jpeg_bytes=sizes, patch_bytes=patches
         )
 
     def fetch(self, request: FetchRequest) -> Pack:
@@ -42,18 +44,24 @@ class LocalPeer:
         # The history may still hold a forgotten photo, which must not leave.
         allowed = draft.log.photo_ids().intersection(request.jpegs if draft.manifest.keep_photos else ())
         paths = map(self.store.kept.path, allowed)
-        if sum(path.stat().st_size for path in paths if path.exists()) > MAX_MESSAGE_BYTES:
+        patches = (draft.manifest.patches[id_] for id_ in draft.manifest.patches.keys() & request.embeddings)
+        size = sum(path.stat().st_size for path in paths if path.exists()) + sum(map(self.store.size_of, patches))
+        if size > MAX_MESSAGE_BYTES:
             raise EdgeCilError(f"ask for at most {MAX_MESSAGE_BYTES // 2**20} MiB of photos at a time")
         jpegs = {id_: jpeg for id_ in sorted(allowed) if (jpeg := self.store.kept.read(id_))}
-        return Pack.of(draft.manifest, Records(), draft.embeddings(request.embeddings), jpegs)
+        return Pack.of(
+            draft.manifest, Records(), draft.embeddings(request.embeddings), jpegs, draft.patches(request.embeddings)
+        )
 
     def receive(self, pack: Pack, sender: str, continued: bool) -> None:
         draft = self.editor.read()
         # Embedding may be slow, so it happens before other writers are locked out.
-        features = features_to_receive(pack, draft, {*pack.photos.ids, *pack.jpegs}, self.editor.snapshot)
+        in_classes = draft.log.records().class_photo_ids() | pack.records.class_photo_ids()
+        features = features_to_receive(pack, draft, in_classes & {*pack.photos.ids, *pack.jpegs}, self.editor.snapshot)
         with self.editor.write(draft.manifest.embedding_key) as draft:
             current, before = draft.manifest, draft.log.all_classes()
             draft.receive(pack.records, features)
+            complete_patches(draft, pack.patches_for(draft.manifest), pack.jpegs.get, self.editor.snapshot)
             draft.keep(filter(draft.lacks, draft.log.photo_ids() & pack.jpegs.keys()), pack.jpegs.get)
             if draft.has_changes:
                 changes, change = differences(before, draft.log.all_classes()), f"sync with {sender}"
@@ -66,7 +74,7 @@ class LocalPeer:
     def _read_state(self) -> State:
         draft = self.editor.read()
         manifest, live, kept = draft.manifest, draft.log.photo_ids(), draft.kept_ids()
-        gaps = _digests_by_shard(live - draft.embedded_ids())
+        gaps = _digests_by_shard(live & draft.incomplete_ids())
         return State(
             format=FORMAT,
             device=self.store.device,

@@ -39,8 +39,11 @@ class Inventory(Strict):
     """What a model has in some shards."""
 
     records: Records
-    not_embedded: list[Id]
+    not_embedded: list[Id]  # the photos that lack their embedding or their patch features
     jpeg_bytes: dict[Id, Annotated[int, Field(ge=0)]]  # the size of each kept photo
+    patch_bytes: dict[Id, Annotated[int, Field(ge=0)]] = Field(
+        default_factory=dict
+    )  # the size of each photo's patch features
 
     def embedded(self) -> set[str]:
         return self.records.photo_ids().difference(self.not_embedded)

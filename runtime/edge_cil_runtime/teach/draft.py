@@ -17,15 +17,18 @@ from edge_cil_runtime.model.changelog import ChangeLog, LoggedClass
 from edge_cil_runtime.model.files import Damaged
 from edge_cil_runtime.model.manifest import FORMAT, ClassEntry, Manifest, digest_of
 from edge_cil_runtime.model.names import clean_name, name_key, no_such_class
+from edge_cil_runtime.model.origins import Mark, Origin
 from edge_cil_runtime.model.photos import NO_PHOTOS, Photos, as_keys
 from edge_cil_runtime.model.records import Records, photo_hash, shard_of
 from edge_cil_runtime.model.store import Arrays, Store
 from edge_cil_runtime.teach.heads import fit_heads
+from edge_cil_runtime.teach.patch_heads import fit_patch_heads
 from edge_cil_runtime.threads import ordered_map
 
 log = logging.getLogger("edge_cil")
 
 MAX_REJECT_RATE = 0.5
+MAX_VIEWS = 16  # of one class, in the manifest
 WRITERS = 4  # threads that encode and write kept photos
 
 ReadJpeg = Callable[[str], bytes | None]  # by photo id
@@ -68,7 +71,7 @@ class Draft:
 
     @property
     def has_changes(self) -> bool:
-        settings = [(one.keep_photos, one.reject_rate) for one in (self.manifest, self._base)]
+        settings = [(one.keep_photos, one.reject_rate, one.patches) for one in (self.manifest, self._base)]
         return bool(self.log.changed_shards or self._jpegs or self.has_new_classes or settings[0] != settings[1])
 
     @property
@@ -111,6 +114,17 @@ class Draft:
     def embedded_ids(self) -> set[str]:
         """Return the photos that have embeddings. The log may also name some that arrived without any."""
         return {id_ for entry in self._entries.values() for id_ in self.photos(entry).ids}
+
+    def missing_patches(self) -> set[str]:
+        return self.log.patch_ids().difference(self.manifest.patches)
+
+    def incomplete_ids(self) -> set[str]:
+        """Return the photos that lack their embedding or their patch features."""
+        return self.log.records().class_photo_ids() - self.embedded_ids() | self.missing_patches()
+
+    def patches(self, ids: Iterable[str]) -> dict[str, Arrays]:
+        """Return the stored patch features of those of these photos that have any."""
+        return {id_: self.read(self.manifest.patches[id_]) for id_ in ids if id_ in self.manifest.patches}
 
     def kept_ids(self) -> set[str]:
         return self.log.photo_ids() & (self.store.kept.ids() | self._jpegs.keys())
@@ -175,18 +189,39 @@ class Draft:
         sources: Mapping[str, str] = {},
         imported: bool = False,
         class_id: str | None = None,
+        origins: Mapping[str, Origin | None] = {},
     ) -> None:
         """Add photos to a class, and create it if necessary.
 
-        `adapter` is the one that made their adapted embeddings. The last three arguments are for `ChangeLog.add`.
+        `adapter` is the one that made their adapted embeddings. The last four arguments are for `ChangeLog.add`.
         """
         name, photos = clean_name(name), photos.select(set(photos.ids) - self.ids(name))
-        self.log.add(name, {id_: sources.get(id_, "") for id_ in photos.ids}, imported, class_id)
+        self.log.add(name, {id_: sources.get(id_, "") for id_ in photos.ids}, imported, class_id, origins)
         self._follow_log(photos, adapter, [name])
+
+    def add_patches(self, patches: Mapping[str, Arrays]) -> None:
+        """Store patch features by photo id. They are dropped again once the log does not need them."""
+        if patches:
+            staged = {id_: self.stage(arrays) for id_, arrays in patches.items()}
+            self.update(patches=dict(sorted((self.manifest.patches | staged).items())))
+            self._needs_fit = True
+
+    def mark(self, name: str, mark: Mark, on: bool | None) -> None:
+        """Give a class a mark, or take it off. None leaves it as it is."""
+        if on not in (True, False, None):
+            raise EdgeCilError(f"{mark} must be True or False, not {on!r}")
+        if on is not None:
+            self.log.mark(self.name_of(name), mark, bool(on))
+            self._follow_log()
 
     def replace_embeddings(self, name: str, photos: Photos, adapter: str | None) -> None:
         """Give photos that a class already holds new embeddings."""
         self._follow_log(photos, adapter, [name])
+
+    def set_adapter(self, name: str, photos: Photos, adapter: str) -> None:
+        """Give a class another adapter. `photos` are the class's own, with their embeddings through it."""
+        if logged := self.log.find(name):
+            self._set_entry(logged, photos, adapter)
 
     def rename(self, name: str, new_name: str) -> None:
         self.log.rename(self.entry(name).name, clean_name(new_name))
@@ -211,6 +246,7 @@ class Draft:
         """Merge another device's records, with first-pass features for the photos that this model lacks."""
         photos = photos.select(set(photos.ids) - self.embedded_ids())
         self.log.merge(records)
+        self._needs_fit |= bool(self.manifest.patches)  # a scene can go without any class changing
         holders = {record.class_id for id_ in photos.ids for record in self.log.records_of(id_).values()}
         self._follow_log(photos, also=filter(None, (self.log.name_of(id_) for id_ in holders if id_)))
 
@@ -236,6 +272,8 @@ class Draft:
             self.manifest, list(map(self.photos, classes)), self.background, self.stage, self.read
         )
         self.update(head=head, tasks=tasks)
+        if self.manifest.patches or self.manifest.fitted:
+            self.manifest = fit_patch_heads(self.manifest, self.log, self.stage, self.read)
         self._needs_fit = False
         return self.manifest
 
@@ -308,6 +346,8 @@ class Draft:
                 photos=self.stage(photos.to_arrays()),
                 images=len(photos),
                 adapter=adapter if photos.has_adapted.any() else None,
+                marks=logged.marks,
+                views=tuple(logged.views[:MAX_VIEWS]),
             )
 
     def _write_photos(self) -> None:

@@ -3,8 +3,9 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,19 @@ from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import ImageLike, expand_folders
 from edge_cil_runtime.model.manifest import Manifest
 from edge_cil_runtime.model.names import clean_name, name_key
+from edge_cil_runtime.model.origins import Mark, View
 from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.snapshot import Snapshot
+from edge_cil_runtime.sources.frames import Roi
 from edge_cil_runtime.teach import gallery
+from edge_cil_runtime.teach.boxed import BoxedPhoto, BoxLesson, of_class
 from edge_cil_runtime.teach.differences import differences, summarise
 from edge_cil_runtime.teach.draft import Cache, Draft, forget_unused
-from edge_cil_runtime.teach.features import adapter_of, features_of_kept, features_to_receive, features_to_teach
-from edge_cil_runtime.teach.intake import NamedImage
+from edge_cil_runtime.teach.features import Lesson, adapter_of, features_of_kept, features_to_receive
+from edge_cil_runtime.teach.intake import NamedImage, decode_photos
 from edge_cil_runtime.teach.packing import merge_classes, pack_classes
 from edge_cil_runtime.teach.packs import read_pack, write_pack
+from edge_cil_runtime.teach.patches import complete_patches, compute_patches
 from edge_cil_runtime.teach.report import TeachReport, counted, judge
 
 log = logging.getLogger("edge_cil")
@@ -51,7 +56,8 @@ class Editor:
             photos: Also give the ids of each class's photos.
 
         Returns:
-            Each class's `name`, its number of `images`, and its `task`, which is None without an adapter.
+            Each class's `name`, its number of `images`, and its `task`, which is None without an adapter. Where they
+            apply, it also has `empty`, the `regions` that it was taught in, and how many of its images are `boxes`.
 
         Example:
             >>> model.classes()
@@ -61,6 +67,7 @@ class Editor:
         tasks: dict[str | None, int] = {task.adapter: n for n, task in enumerate(draft.manifest.tasks, 1)}
         return [
             {"name": entry.name, "images": entry.images, "task": tasks.get(entry.adapter)}
+            | gallery.particulars(draft, entry)
             | ({"photos": draft.photos(entry).ids} if photos else {})
             for entry in draft.entries()
         ]
@@ -122,11 +129,15 @@ class Editor:
     def teach(
         self,
         name: str,
-        photos: Images | Sequence[ImageLike | NamedImage],
+        photos: Images | Sequence[ImageLike | NamedImage | BoxedPhoto],
         snapshot: Snapshot,
         dry_run: bool = False,
         keep_photos: bool | None = None,
         reject_rate: float | None = None,
+        *,
+        roi: Roi | None = None,
+        view: View | None = None,
+        marks: Mapping[Mark, bool | None] = {},
     ) -> TeachReport:
         """Add photos to a class. `Model.teach` describes the arguments."""
         name, images = clean_name(name), expand_folders(photos)  # type: ignore[arg-type]
@@ -134,25 +145,65 @@ class Editor:
             raise EdgeCilError(f"there are no photos to teach {name!r} from")
         draft = self.read()
         draft.configure(keep_photos, reject_rate)
-        adapter = adapter_of(draft, name, snapshot)
         if snapshot.encoder.int8_id and not snapshot.encoder.bias:
             command = self.store.command("export")
             log.warning("this old int8 export favours taught classes over trained ones; to fix it, run: %s", command)
         # Embedding is the slow part, so it happens before other writers are locked out.
-        features, sources, jpegs = features_to_teach(draft, name, images, snapshot, adapter)
+        lesson: Lesson | BoxLesson
+        if boxed := [one for one in images if isinstance(one, BoxedPhoto)]:
+            if roi is not None or len(boxed) < len(images):
+                raise EdgeCilError("photos with boxes cannot be taught with a region, or together with plain photos")
+            lesson = BoxLesson.of(draft, of_class(boxed, name), snapshot)
+            offered = len(lesson.classes[name].sources)
+        else:
+            lesson, offered = Lesson(adapter_of(draft, name, snapshot)), len(images)
+            decoded = decode_photos(images, snapshot.preprocessing, draft.manifest.format_1_preprocessing, roi)
+            lesson.embed(draft, name, (replace(one, origin=view or one.origin) for one in decoded), snapshot)
         with self.write(snapshot.manifest.embedding_key, dry_run) as draft:
             draft.configure(keep_photos, reject_rate)
-            before = draft.find(name)
-            draft.add(name, features, adapter if before else None, sources)
-            draft.keep(jpegs, jpegs.get)
+            held = draft.ids(name)
+            lesson.add_to(draft) if isinstance(lesson, BoxLesson) else lesson.add_to(draft, name)
+            for mark, on in marks.items():
+                draft.mark(name, mark, on)
             entry, revision = draft.entry(name), draft.refit().revision
             judgement = _judge(draft, entry.name)
             if draft.has_changes and not dry_run:
                 revision = draft.commit(f"teach {entry.name}").revision
-        added = entry.images - (before.images if before else 0)
-        return TeachReport(
-            entry.name, added, len(images) - added, entry.images, None if dry_run else revision, **judgement
-        )
+        added = len(draft.ids(name) - held)
+        return TeachReport(entry.name, added, offered - added, entry.images, None if dry_run else revision, **judgement)
+
+    def teach_boxes(
+        self,
+        photos: Sequence[BoxedPhoto],
+        keep_photos: bool | None = None,
+        reject_rate: float | None = None,
+        restore: bool = False,
+        advance: Callable[[int], None] = lambda _: None,
+    ) -> dict[str, int]:
+        """Learn the boxes of all classes in some photos, as `train` does. The model then finds objects.
+
+        Args:
+            photos: The photos with their boxes.
+            keep_photos, reject_rate: Change these settings of the model, as `configure` does.
+            restore: Also learn the boxes and classes that were forgotten or moved.
+            advance: It is called with 1 after each photo.
+
+        Returns:
+            How many boxes each class gained.
+
+        Example:
+            >>> model.teach_boxes([edge_cil.BoxedPhoto("tray.jpg", [("fig", (40, 62, 118, 131))])])
+            {'fig': 1}
+        """
+        snapshot, draft = self.snapshot(), self.read()
+        draft.configure(keep_photos, reject_rate)
+        lesson = BoxLesson.of(draft, photos, snapshot, advance)
+        with self.write(snapshot.manifest.embedding_key) as draft:
+            draft.configure(keep_photos, reject_rate)
+            gained = lesson.add_to(draft, imported=True, restore=restore)
+            if draft.has_changes:
+                draft.commit(f"train on {counted(sum(gained.values()), 'box', 'boxes')}")
+        return gained
 
     def configure(self, keep_photos: bool | None = None, reject_rate: float | None = None) -> Manifest:
         """Change the model's settings.
@@ -212,9 +263,8 @@ class Editor:
             return self.forget_ids(name, None, move_to)
         draft = self.read()
         name, held = draft.name_of(name), draft.logged_ids(name)
-        return self.forget_ids(
-            name, [gallery.identify(draft, one, name, held) for one in expand_folders(photos)], move_to
-        )
+        ids = [id_ for one in expand_folders(photos) for id_ in gallery.identify(draft, one, name, held)]
+        return self.forget_ids(name, ids, move_to)
 
     def forget_ids(self, name: str, ids: Collection[str] | None, move_to: str | None = None) -> Manifest:
         """Do what `forget` does, but never take a string for a path."""
@@ -348,9 +398,10 @@ class Editor:
                 f"{file} was made by another network or preprocessing (on {pack.backbone}), so its embeddings mean "
                 "nothing to this model; pack it with --with-photos, or teach those classes from their photos"
             )
-        features = features_to_receive(pack, draft, pack.records.photo_ids(), self.snapshot)
+        features = features_to_receive(pack, draft, pack.records.class_photo_ids(), self.snapshot)
         with self.write(draft.manifest.embedding_key) as draft:
             gained = merge_classes(draft, pack, features, restore)
+            complete_patches(draft, pack.patches_for(draft.manifest), pack.jpegs.get, self.snapshot)
             if draft.has_changes:
                 draft.commit(f"merge {counted(len(gained), 'class', 'classes')}")
         return gained
@@ -397,7 +448,9 @@ class Editor:
         """Embed these kept photos, and then give a transaction that has their new embeddings."""
         snapshot = self.snapshot()
         classes = features_of_kept(draft, ids, snapshot)
+        patches = compute_patches(ids & draft.log.patch_ids(), self.store.kept.read, lambda: snapshot)
         with self.write(snapshot.manifest.embedding_key) as draft:
+            draft.add_patches(patches)
             for name, photos, adapter in classes:
                 draft.replace_embeddings(name, photos, adapter if draft.find(name) else None)
             yield draft

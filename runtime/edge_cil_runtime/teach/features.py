@@ -1,15 +1,16 @@
 """The embeddings that a change needs. They are slow to compute, so this runs before other writers are locked out."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.images import ImageLike
-from edge_cil_runtime.model.photos import Photos
+from edge_cil_runtime.model.origins import Origin
+from edge_cil_runtime.model.photos import NO_PHOTOS, Photos
 from edge_cil_runtime.snapshot import Snapshot
 from edge_cil_runtime.teach.draft import Draft
-from edge_cil_runtime.teach.intake import NamedImage, decode_photos, embed, embed_jpegs, jpeg_of
+from edge_cil_runtime.teach.intake import DecodedPhoto, embed, embed_jpegs, jpeg_of
 from edge_cil_runtime.teach.packs import Pack
 
 
@@ -18,27 +19,39 @@ def adapter_of(draft: Draft, name: str, snapshot: Snapshot) -> str | None:
     return entry.adapter if entry and entry.adapter in snapshot.classifier.adapters else None
 
 
-def features_to_teach(
-    draft: Draft, name: str, images: Sequence[ImageLike | NamedImage], snapshot: Snapshot, adapter: str | None
-) -> tuple[Photos, dict[str, str], dict[str, bytes]]:
-    """Return the features, the sources and the JPEGs to keep. An embedding that the model has is used again."""
-    manifest, changes, preprocessing = draft.manifest, draft.log, snapshot.preprocessing
-    reusable = draft.ids(name) if adapter else draft.embedded_ids()
-    sources: dict[str, str] = {}
-    jpegs: dict[str, bytes] = {}
+@dataclass
+class Lesson:
+    """Photos that are ready to join a class. The dictionaries are by photo id."""
 
-    def new_inputs() -> Iterator[tuple[str, np.ndarray]]:
-        for photo in decode_photos(images, preprocessing, manifest.format_1_preprocessing):
-            if (id_ := changes.id_in_use(photo.id, photo.format_1_id)) in sources:
-                continue
-            sources[id_] = photo.source
-            if manifest.keep_photos and not draft.store.kept.read(id_):
-                jpegs[id_] = jpeg_of(photo.image, preprocessing)
-            if id_ not in reusable:
-                yield id_, photo.pixels
+    adapter: str | None  # it made their adapted embeddings
+    features: Photos = NO_PHOTOS
+    sources: dict[str, str] = field(default_factory=dict)
+    origins: dict[str, Origin | None] = field(default_factory=dict)
+    jpegs: dict[str, bytes] = field(default_factory=dict)  # those to keep
 
-    embedded = embed(new_inputs(), snapshot, adapter)
-    return Photos.join([embedded, draft.embeddings(reusable & sources.keys())]), sources, jpegs
+    def embed(self, draft: Draft, name: str, photos: Iterable[DecodedPhoto], snapshot: Snapshot) -> None:
+        """Take more photos. An embedding that the model has is used again."""
+        # Both are read now, because another writer may delete their files while the photos are decoded.
+        changes, reusable = draft.log, draft.ids(name) if self.adapter else draft.embedded_ids()
+
+        def new_inputs() -> Iterator[tuple[str, np.ndarray]]:
+            for photo in photos:
+                if (id_ := changes.id_in_use(photo.id, photo.format_1_id)) in self.sources:
+                    continue
+                self.sources[id_], self.origins[id_] = photo.source, photo.origin
+                if draft.manifest.keep_photos and not draft.store.kept.read(id_):
+                    self.jpegs[id_] = jpeg_of(photo.image, snapshot.preprocessing)
+                if id_ not in reusable:
+                    yield id_, photo.pixels
+
+        embedded = embed(new_inputs(), snapshot, self.adapter)
+        self.features = Photos.join([self.features, embedded, draft.embeddings(reusable & self.sources.keys())])
+
+    def add_to(self, draft: Draft, name: str, only: Collection[str] | None = None, imported: bool = False) -> None:
+        features = self.features if only is None else self.features.select(only)
+        adapter = self.adapter if draft.find(name) else None
+        draft.add(name, features, adapter, self.sources, imported, origins=self.origins)
+        draft.keep(self.jpegs.keys() & features.ids, self.jpegs.get)
 
 
 def features_to_receive(

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import ImageLike, describe
-from edge_cil_runtime.model.manifest import id_of
+from edge_cil_runtime.model.manifest import ClassEntry, id_of
 from edge_cil_runtime.teach.draft import Draft
 from edge_cil_runtime.teach.intake import decode_photo
 from edge_cil_runtime.teach.suspects import find_suspects
@@ -24,6 +24,17 @@ def suspects_of(draft: Draft) -> Suspects:
     names = [entry.name for entry in draft.refit().classes]
     found = find_suspects(draft.fit, names, draft.background) if draft.fit else []
     return {(one.label, draft.photos(draft.entry(one.label)).ids[one.index]): one.looks_like for one in found}
+
+
+def particulars(draft: Draft, entry: ClassEntry) -> dict[str, Any]:
+    """Return those of a class's marks, regions and number of boxes that it has."""
+    logged = draft.log.find(entry.name) if draft.manifest.patches else None
+    values = {
+        **dict.fromkeys(entry.marks, True),
+        "regions": [view.model_dump(mode="json") for view in entry.views],
+        "boxes": len(logged.cutouts) if logged else 0,
+    }
+    return {name: value for name, value in values.items() if value}
 
 
 def list_photos(draft: Draft, name: str | None, suspects: Suspects) -> list[dict[str, Any]]:
@@ -45,16 +56,24 @@ def list_photos(draft: Draft, name: str | None, suspects: Suspects) -> list[dict
     return sorted(listed, key=lambda photo: rank.get((photo["label"], photo["id"]), len(rank)))
 
 
-def identify(draft: Draft, image: ImageLike, name: str, held: set[str]) -> str:
-    """Return the id of a photo of a class, given as its id, as the image, or as the file that `photos` wrote."""
+def identify(draft: Draft, image: ImageLike, name: str, held: set[str]) -> set[str]:
+    """Return the id of a photo of a class, given as its id, as the image, or as the file that `photos` wrote.
+
+    For a photo that was taught with boxes or in a region, return the ids of the parts that the class has.
+    """
     if isinstance(image, str | os.PathLike) and Path(image).name.removesuffix(".jpg") in held:
-        return Path(image).stem
+        return {Path(image).stem}
     if isinstance(image, str) and PHOTO_ID.fullmatch(image) and not os.path.exists(image):
-        return image  # the caller reports that the class does not have it
+        return {image}  # the caller reports that the class does not have it
     photo = decode_photo(image, draft.manifest.network.preprocessing, draft.manifest.format_1_preprocessing)
-    if not (found := held & {photo.id, photo.format_1_id}):
+    found = held & {photo.id, photo.format_1_id}
+    if logged := draft.log.find(name):
+        found |= {id_ for id_, cutout in logged.cutouts.items() if cutout.scene == photo.id}
+        for view in () if found else logged.views:
+            found |= held & {decode_photo(image, draft.manifest.network.preprocessing, roi=view.region).id}
+    if not found:
         raise EdgeCilError(f"{describe(image)} is not one of the photos of {name!r}")
-    return min(found)
+    return found
 
 
 def write_photos(draft: Draft, name: str | None, out: Path) -> list[Path]:

@@ -1,6 +1,7 @@
 """Fitting all of a model's heads to its classes."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 
 import numpy as np
@@ -20,6 +21,10 @@ Stage = Callable[[Arrays], str]  # takes a blob, and returns its digest
 _thread_pools = cache(ThreadpoolController)
 
 
+def blas_threads(most: int | None) -> AbstractContextManager[object]:
+    return _thread_pools().limit(limits=most, user_api="blas")
+
+
 def adapter_helps(mistakes: int, without_it: int) -> bool:
     """An adapter is judged on its own training photos, so it must win by two standard deviations."""
     return without_it - mistakes > 2 * (without_it + mistakes) ** 0.5
@@ -33,7 +38,7 @@ def fit_heads(
         return None, None, ()
     # One thread gives the same result in every process, and leaves the other cores to a running camera.
     # RanPAC's matrices are too large for that.
-    with _thread_pools().limit(limits=None if manifest.method == "ranpac" else 1, user_api="blas"):
+    with blas_threads(None if manifest.method == "ranpac" else 1):
         raw = [one.raw for one in photos]
         fit = fit_ranpac_head(raw) if manifest.method == "ranpac" else fit_head(raw, manifest.method == "cascade")
         unknowns = fit_unknowns(fit, background, manifest.reject_rate)

@@ -8,14 +8,16 @@ import numpy as np
 from PIL import Image
 
 from edge_cil_runtime.classify.looks import look_of
-from edge_cil_runtime.classify.preprocess import enough_side, load_pixels, to_pixels
+from edge_cil_runtime.classify.preprocess import cut_out, enough_side, load_pixels, to_pixels
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import ImageLike, open_image
 from edge_cil_runtime.model.kept import LEAST_SIDE, shrink, to_jpeg
 from edge_cil_runtime.model.manifest import Preprocessing
+from edge_cil_runtime.model.origins import Origin, View
 from edge_cil_runtime.model.photos import Photos, format_1_photo_id, photo_id
 from edge_cil_runtime.model.records import as_text
 from edge_cil_runtime.snapshot import Snapshot
+from edge_cil_runtime.sources.frames import Roi
 from edge_cil_runtime.threads import batched, ordered_map
 
 BATCH = 16  # photos that are held in memory and embedded together
@@ -36,24 +38,35 @@ class DecodedPhoto:
     source: str
     pixels: np.ndarray  # the network's input
     image: Image.Image
+    origin: Origin | None = None
 
 
 def decode_photo(
-    source: ImageLike | NamedImage, preprocessing: Preprocessing, format_1: Preprocessing | None = None
+    source: ImageLike | NamedImage,
+    preprocessing: Preprocessing,
+    format_1: Preprocessing | None = None,
+    roi: Roi | None = None,
 ) -> DecodedPhoto:
-    """Decode a photo. `format_1` is the preprocessing that a migrated model had in format 1."""
+    """Decode a photo, or a region of it. `format_1` is the preprocessing that a migrated model had in format 1."""
     content, name = (source.image, source.name) if isinstance(source, NamedImage) else (source, None)
     content = content() if callable(content) else content
+    shown_name, view = as_text(name or file_name(content)), None
+    if roi is not None:
+        content, region, _ = cut_out(content, roi, name)
+        view = View.of(region)
     image, side = open_image(content, name=name, shrink_large=True), enough_side(preprocessing)
     id_, is_large = photo_id(image), min(image.size) >= 2 * side
     # A query decodes a large JPEG at a reduced size, and a taught photo must get the same input.
     pixels = load_pixels(content, preprocessing, name) if is_large else to_pixels(image, preprocessing)
     old_pixels = load_pixels(content, format_1, name) if format_1 and format_1 != preprocessing else pixels
-    return DecodedPhoto(id_, format_1_photo_id(old_pixels), as_text(name or file_name(content)), pixels, image)
+    return DecodedPhoto(id_, format_1_photo_id(old_pixels), shown_name, pixels, image, view)
 
 
 def decode_photos(
-    sources: Iterable[ImageLike | NamedImage], preprocessing: Preprocessing, format_1: Preprocessing | None = None
+    sources: Iterable[ImageLike | NamedImage],
+    preprocessing: Preprocessing,
+    format_1: Preprocessing | None = None,
+    roi: Roi | None = None,
 ) -> Iterator[DecodedPhoto]:
     """Decode photos up to the first that cannot be read. Then raise an error that names every unreadable one.
 
@@ -62,7 +75,7 @@ def decode_photos(
 
     def decode(source: ImageLike | NamedImage) -> DecodedPhoto | str:
         try:
-            photo = decode_photo(source, preprocessing, format_1)
+            photo = decode_photo(source, preprocessing, format_1, roi)
             return replace(photo, image=shrink(photo.image, enough_side(preprocessing)))
         except EdgeCilError as error:
             return str(error)

@@ -4,8 +4,9 @@ import logging
 from collections.abc import Sequence
 
 from edge_cil_runtime.model.changelog import ChangeLog
+from edge_cil_runtime.model.origins import Cutout
 from edge_cil_runtime.model.photos import Photos
-from edge_cil_runtime.model.records import ClassRecord, PhotoRecord, Records, photo_key
+from edge_cil_runtime.model.records import ClassRecord, PhotoRecord, Records, photo_key, scene_key
 from edge_cil_runtime.teach.corrections import admit
 from edge_cil_runtime.teach.draft import Draft
 from edge_cil_runtime.teach.packs import Pack
@@ -21,21 +22,31 @@ def pack_classes(draft: Draft, names: Sequence[str], with_photos: bool) -> Pack:
         log.warning(
             "%d of the %d photos are not kept, so only their embeddings are packed", len(ids) - len(jpegs), len(ids)
         )
-    return Pack.of(draft.manifest, records, draft.embeddings(ids), jpegs)
+    return Pack.of(draft.manifest, records, draft.embeddings(ids), jpegs, draft.patches(ids))
 
 
 def merge_classes(draft: Draft, pack: Pack, features: Photos, restore: bool) -> dict[str, int]:
     """Add what the model's corrections allow, and return how many photos each class gained."""
     gained: dict[str, int] = {}
-    offered = ChangeLog([pack.records]).all_classes()
+    changes = ChangeLog([pack.records])
+    offered = changes.all_classes()
     admissions = [admit(draft.log, one.name, one.photos, one.ids[0], restore) for one in offered]
     for logged, admission in zip(offered, admissions, strict=True):
         admission.explain()
         before = len(draft.ids(admission.name))
         sources = {id_: record.source for id_, record in logged.photos.items()}
-        draft.add(admission.name, features.select(admission.photos), None, sources, True, logged.ids[0])
+        origins = {id_: record.origin for id_, record in logged.photos.items()}
+        draft.add(admission.name, features.select(admission.photos), None, sources, True, logged.ids[0], origins)
+        for mark in logged.marks if len(draft.ids(admission.name)) > before else ():
+            draft.mark(admission.name, mark, True)
         gained[admission.name] = gained.get(admission.name, 0) + len(draft.ids(admission.name)) - before
         draft.keep(filter(draft.lacks, admission.photos & pack.jpegs.keys()), pack.jpegs.get)
+    boxed, held = draft.log.boxed_scenes(), draft.log.scenes()
+    for scene, record in changes.scenes().items():
+        if scene in boxed or (record.blank and boxed):
+            if scene not in held:
+                draft.log.add_scene(scene, record.source, record.blank)
+            draft.keep(filter(draft.lacks, pack.jpegs.keys() & {scene}), pack.jpegs.get)
     return gained
 
 
@@ -44,7 +55,18 @@ def _plain_records(draft: Draft, names: Sequence[str]) -> Records:
     classes, photos = {}, {}
     for logged in filter(None, map(draft.log.find, names)):
         classes[logged.ids[0]] = ClassRecord(name=logged.name)
+        marks = logged.marks
         for id_ in draft.ids(logged.name):
-            record = PhotoRecord(photo=id_, class_id=logged.ids[0], label=logged.name, source=logged.photos[id_].source)
-            photos[photo_key(id_, logged.name)] = record
+            photos[photo_key(id_, logged.name)] = PhotoRecord(
+                photo=id_,
+                class_id=logged.ids[0],
+                label=logged.name,
+                source=logged.photos[id_].source,
+                origin=logged.photos[id_].origin,
+                marks=marks,
+            )
+    boxed = {record.origin.scene for record in photos.values() if isinstance(record.origin, Cutout)}
+    for scene, record in draft.log.scenes().items():
+        if scene in boxed or (record.blank and boxed):
+            photos[scene_key(scene)] = PhotoRecord(photo=scene, source=record.source, blank=record.blank)
     return Records.of(classes, photos)

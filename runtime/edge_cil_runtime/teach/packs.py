@@ -12,6 +12,7 @@ from PIL import Image
 from pydantic import ValidationError
 
 from edge_cil_runtime.classify.looks import LOOK_SIZE
+from edge_cil_runtime.detect.grid import folded_width
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.changelog import ChangeLog
 from edge_cil_runtime.model.files import write_atomically
@@ -23,6 +24,7 @@ from edge_cil_runtime.model.store import Arrays, check_format, serialise
 CHECKSUM = "edge-cil pack"  # the name of the metadata entry
 MAX_JPEG_BYTES = 16 * 2**20
 MAX_JPEG_PIXELS = 16 * 10**6
+MAX_GRID = 256  # patches on a side
 MAX_VALUE = 1e6  # no real feature comes near this, and larger ones would overflow the fitting
 
 
@@ -32,6 +34,8 @@ class Description(Strict):
     backbone: Text
     records: Records
     jpegs: dict[Id, int]  # the length of each, in the order of the `jpegs` array
+    patch_key: Digest | None = None
+    patches: tuple[Id, ...] = ()  # each has arrays of its own, whose names begin with the id
 
 
 @dataclass(frozen=True)
@@ -41,10 +45,28 @@ class Pack:
     records: Records = field(default_factory=Records)
     photos: Photos = NO_PHOTOS  # first-pass features
     jpegs: dict[str, bytes] = field(default_factory=dict)
+    patches: dict[str, Arrays] = field(default_factory=dict)  # patch features, by photo id
+    patch_key: str | None = None
 
     @classmethod
-    def of(cls, manifest: Manifest, records: Records, photos: Photos, jpegs: dict[str, bytes]) -> "Pack":
-        return cls(manifest.embedding_key, as_text(manifest.network.backbone.name), records, photos, jpegs)
+    def of(
+        cls,
+        manifest: Manifest,
+        records: Records,
+        photos: Photos,
+        jpegs: dict[str, bytes],
+        patches: dict[str, Arrays] | None = None,
+    ) -> "Pack":
+        backbone, patch_key = as_text(manifest.network.backbone.name), manifest.patch_key if patches else None
+        return cls(manifest.embedding_key, backbone, records, photos, jpegs, patches or {}, patch_key)
+
+    def patches_for(self, manifest: Manifest) -> dict[str, Arrays]:
+        """Return the pack's patch features if they mean something to this model, and else none."""
+        if self.patch_key != manifest.patch_key:
+            return {}
+        if any(len(arrays["low"]) != folded_width(manifest.network.patch_width) for arrays in self.patches.values()):
+            raise EdgeCilError("the patch features that arrived do not fit this model's backbone")
+        return self.patches
 
     def embeddings_for(self, manifest: Manifest) -> Photos:
         """Return the pack's features if they mean something to this model, and else none."""
@@ -61,9 +83,12 @@ class Pack:
             backbone=self.backbone,
             records=self.records,
             jpegs={id_: len(jpeg) for id_, jpeg in self.jpegs.items()},
+            patch_key=self.patch_key,
+            patches=tuple(self.patches),
         )
         arrays = {
             **self.photos.without_adapter().to_arrays(),
+            **{f"{id_}.{name}": array for id_, own in self.patches.items() for name, array in own.items()},
             "description": np.frombuffer(description.to_json(), np.uint8),
             "jpegs": np.frombuffer(b"".join(self.jpegs.values()), np.uint8),
         }
@@ -116,7 +141,20 @@ def _unpack(arrays: Arrays, name: object) -> Pack:
     description = Description.model_validate(_migrate(fields, rows) if fields["format"] == 1 else fields)
     stream = io.BytesIO(arrays["jpegs"].tobytes() if description.jpegs else b"")
     jpegs = {id_: _read_jpeg(stream, length) for id_, length in description.jpegs.items()}
-    return Pack(description.embedding_key, description.backbone, description.records, Photos.join([rows]), jpegs)
+    patches = {id_: _checked_patches(arrays, id_) for id_ in description.patches}
+    key, backbone, records = description.embedding_key, description.backbone, description.records
+    return Pack(key, backbone, records, Photos.join([rows]), jpegs, patches, description.patch_key)
+
+
+def _checked_patches(arrays: Arrays, id_: str) -> Arrays:
+    own = {name: arrays[f"{id_}.{name}"] for name in ("levels", "low", "step")}
+    (views, rows, columns, width), ranges = own["levels"].shape, (own["low"], own["step"])
+    fits = views == 2 and 0 < rows == columns <= MAX_GRID and all(one.shape == (width,) for one in ranges)
+    if not fits or [one.dtype for one in own.values()] != [np.uint8, np.float32, np.float32]:
+        raise ValueError("its patch features have the wrong shapes or types")
+    if not all((np.abs(values) < MAX_VALUE).all() for values in ranges):
+        raise ValueError("it holds values that are not numbers, or are out of range")
+    return own
 
 
 def _checked_rows(arrays: Arrays) -> Photos:

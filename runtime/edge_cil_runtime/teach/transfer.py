@@ -12,6 +12,7 @@ from edge_cil_runtime.teach.differences import differences, summarise
 from edge_cil_runtime.teach.draft import Draft
 from edge_cil_runtime.teach.editor import Editor
 from edge_cil_runtime.teach.intake import embed_jpegs
+from edge_cil_runtime.teach.patches import complete_patches
 from edge_cil_runtime.teach.report import counted
 
 log = logging.getLogger("edge_cil")
@@ -61,7 +62,7 @@ def _keeps_photos(store: Store) -> bool | None:
 
 def _merge(old: Draft, draft: Draft, source: Editor) -> None:
     records = old.log.records()
-    missing = ChangeLog([draft.log.records(), records]).photo_ids() - draft.embedded_ids()
+    missing = ChangeLog([draft.log.records(), records]).records().class_photo_ids() - draft.embedded_ids()
     if old.manifest.embedding_key == draft.manifest.embedding_key:
         features = old.embeddings(missing)
     else:
@@ -75,6 +76,8 @@ def _merge(old: Draft, draft: Draft, source: Editor) -> None:
             )
     before = draft.log.all_classes()
     draft.receive(records, features)
+    offered = old.patches(draft.missing_patches()) if old.manifest.patch_key == draft.manifest.patch_key else {}
+    complete_patches(draft, offered, old.store.kept.read, source.snapshot)
     if changes := differences(before, draft.log.all_classes()):
         log.info("keeping the changes that were made in %s (%s)", old.store.folder, summarise(changes))
     draft.update(
