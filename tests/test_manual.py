@@ -60,6 +60,8 @@ def test_the_demo_learns_both_tasks_and_recovers_in_the_dark(tmp_path, exported)
     assert min(percent("old classes"), percent("new classes")) > 60  # a slow machine drops frames, and lags
     assert percent("with adaptation") > percent("without adaptation") + 40
     assert read_all(tmp_path / "demo-output" / "annotated.mp4")[0]
+    assert "counted      bracket 1, fuse 1, gear 3, nut 2, washer 2, unknown 1" in printed
+    assert "flagged  item 6," in printed
 
 
 def test_the_demo_leaves_other_peoples_files_alone(tmp_path):

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import count
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import click
 
 import edge_cil
-from edge_cil.demo.belt import EMPTY, FPS, FRAMES_PER_PART, belt_frames, write_photos, write_video
+from edge_cil.demo.belt import EMPTY, FPS, FRAMES_PER_PART, belt_frames, crowded_belt, write_photos, write_video
 from edge_cil.evaluation import cost
 from edge_cil_runtime.errors import EdgeCilError, require
 from edge_cil_runtime.model.store import Store
@@ -21,6 +22,7 @@ from edge_cil_runtime.sinks.video import AnnotatedVideo
 OLD = (EMPTY, "gear", "washer", "nut", "bolt")
 NEW = ("spring", "bracket", "fuse")
 UNTAUGHT = "key"
+CROWD = ("gear", "nut", "washer", "gear", "bracket", UNTAUGHT, "nut", "gear", "fuse", "washer")
 PHOTOS = 14
 EPOCHS = 2
 BUDGET_PASSES = 3
@@ -82,6 +84,22 @@ def run_belt(model: Path, out: Path) -> None:
     click.echo(
         f"  latency  p50 {latency['p50']:.1f} ms, p95 {latency['p95']:.1f} ms; {stream.counts['missed']} frames missed"
     )
+
+
+def count_parts(model: Path, out: Path) -> None:
+    write_video(out / "belt-crowded.avi", crowded_belt(CROWD))
+    click.echo(f"Now {len(CROWD)} parts pass, up to six at once, and each is counted as it crosses a line.")
+    with edge_cil.load(model) as loaded:
+        stream = loaded.stream(out / "belt-crowded.avi", line=(0.5, 0, 0.5, 1))
+        stream.sinks.append(Background(AnnotatedVideo(out / "counted.mp4", FPS), live=False, backlog=8))
+        for item in stream.items():
+            if item.label is None:
+                click.echo(f"  flagged  item {item.id}, at {item.ended:.1f} s, is of no kind that was taught")
+    on_belt = Counter(CROWD)
+    untaught = on_belt.pop(UNTAUGHT)
+    click.echo(f"  counted      {stream.totals.of().message}")
+    click.echo(f"  on the belt  {', '.join(f'{name} {n}' for name, n in sorted(on_belt.items()))}, untaught {untaught}")
+    click.echo(f"  The video with their boxes is {out / 'counted.mp4'}.")
 
 
 def dim_the_light(model: Path, out: Path) -> None:
