@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import GetPydanticSchema
 
 from edge_cil_runtime.classify.classifier import Answer
-from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.errors import EdgeCilError, pip_command
 from edge_cil_runtime.events import Event, TotalsEvent
 from edge_cil_runtime.found import Box, FoundObject
 from edge_cil_runtime.images import ImageLike, open_image
@@ -113,6 +113,30 @@ class Result(Record):
     def saying(self, answer: Answer) -> "Result":
         """Return this frame's result with another answer's label and scores."""
         return replace(self, **_verdict(answer, len(self.top)))
+
+    def to_supervision(self) -> Any:
+        """Give the objects as a `supervision.Detections`, for that library's annotators, zones and trackers.
+
+        Returns:
+            Detections with `class_name` in their data. An unknown object has the last `class_id`, which no class has.
+
+        Example:
+            >>> frame = supervision.BoxAnnotator().annotate(frame, result.to_supervision())
+        """
+        if self.objects is None:
+            raise EdgeCilError("this result has no objects; teach the model boxes, or stream with items='many'")
+        try:
+            from supervision import Detections
+        except ImportError as error:
+            raise EdgeCilError(f"this needs supervision ({error}); run: {pip_command('supervision')}") from error
+        objects, numbers = self.objects, {name: number for number, name in enumerate(self.answer.names)}
+        return Detections(
+            xyxy=np.array([one.box for one in objects], np.float32).reshape(-1, 4),
+            confidence=np.array([one.confidence for one in objects], np.float32),
+            class_id=np.array([numbers.get(one.label or "", len(numbers)) for one in objects], int),
+            tracker_id=np.array([one.id for one in objects], int) if self.totals else None,
+            data={"class_name": np.array([one.label or "unknown" for one in objects], str)},
+        )
 
     def picture(self) -> np.ndarray:
         """Give the whole picture that was answered, upright and uncorrected.

@@ -34,6 +34,8 @@ def outputs_attached(cameras: Cameras, served: OutputSettings, print_labels: boo
     _check_files(cameras)
     hubs = _hubs(cameras)
     with ExitStack() as stack:
+        for pipeline in cameras:
+            stack.callback(pipeline.close_if_unused)
         link = _serve(stack, next(iter(cameras)).model, list(cameras), served)
         sinks = _Sinks(cameras, stack)
         # Outputs that may be refused come before those that overwrite a file.

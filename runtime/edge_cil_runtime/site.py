@@ -39,6 +39,9 @@ class Site:
             for name, camera in plan.cameras.items():
                 with at(f"cameras.{name}"):
                     self.cameras[name] = self._start(name, camera)
+            if any(pipeline.takes_turns for pipeline in self.cameras.values()):
+                for pipeline in self.cameras.values():  # or one without a budget would make the others miss theirs
+                    pipeline.takes_turns = True
             outputs = {self.cameras[name]: camera.outputs for name, camera in plan.cameras.items()}
             self.link = self._opened.enter_context(outputs_attached(outputs, plan.outputs, print_labels))
             self._opened = self._opened.pop_all()

@@ -92,8 +92,8 @@ class Pipeline:
         ]
         self.models = list(dict.fromkeys(zone.model for zone in self.zones))
         self._placed = not any(zone.zone.roi or zone.zone.line for zone in self.zones)
-        self._has_budget = any(one.budget is not None for one in self.models)
-        self._on_the_clock = self.live or self._has_budget
+        self.takes_turns = any(one.budget is not None for one in self.models)
+        self._on_the_clock = self.live or self.takes_turns
         self._one_at_a_time = one_at_a_time or self._on_the_clock or bool(self.totals.zones)
 
     @property
@@ -161,6 +161,15 @@ class Pipeline:
         for one in before:
             self.emit(self.totals.of(one.zone))
         return before
+
+    def close_if_unused(self) -> None:
+        """Close the sinks of a stream that was never read. One that is read closes them itself."""
+        with self._starting:
+            early, self._early_events = self._early_events, None
+        if early is not None:
+            unused, self.sinks = self.sinks, []
+            for sink in unused:
+                sink.close()
 
     def state_file(self, kind: str) -> Path:
         """Return where this camera keeps something for its next run."""
@@ -254,7 +263,7 @@ class Pipeline:
         items = self._read()
         if self.live:
             batches = self._answer_newest(items if self.source.kind == "camera" else paced(items, self._stop))
-        elif self._has_budget:
+        elif self.takes_turns:
             batches = self._answer_each(self._until_stopped(items))
         elif self._one_at_a_time:
             batches = self._answer_in_order(self._until_stopped(items))
@@ -268,7 +277,7 @@ class Pipeline:
 
     def _turn(self) -> AbstractContextManager[None]:
         """Without a budget cameras do not take turns, so that the engine can batch their frames."""
-        return BUDGET_TURNS.taken() if self._has_budget else nullcontext()
+        return BUDGET_TURNS.taken() if self.takes_turns else nullcontext()
 
     def _answer_newest(self, items: Iterator[Frame | Event]) -> Iterator[Batch[Reading]]:
         with ExitStack() as stack:

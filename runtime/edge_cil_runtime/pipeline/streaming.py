@@ -13,6 +13,7 @@ from edge_cil_runtime.images import ImageLike
 from edge_cil_runtime.inference import InferenceQueue
 from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.pipeline.pipeline import Pipeline
+from edge_cil_runtime.probes import probe_pictures
 from edge_cil_runtime.settings import LoadSettings, PlasticSettings, StreamSettings
 from edge_cil_runtime.snapshot import Snapshot
 from edge_cil_runtime.sources.frames import Roi, Source
@@ -131,7 +132,10 @@ class StreamingModel(Model):
         key = self.settings.backend, classifier.manifest.network.digest()
         if queue := self._engines.get(key):
             self._close_encoder = weakref.finalize(queue, queue.encoder.close)
-            return Snapshot(classifier, queue)
+            snapshot = Snapshot(classifier, queue)
+            if self.budget:  # it needs a pass's time, which a model without a budget has not measured
+                snapshot.embed(list(probe_pictures(snapshot.preprocessing.size)[:1]))
+            return snapshot
         snapshot = super()._start_engine(classifier)
         self._engines[key] = snapshot.queue
         return snapshot

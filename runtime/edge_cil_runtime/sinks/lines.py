@@ -55,16 +55,21 @@ class JsonLines(Lines):
         self._early_events: list[Event] | None = [] if has_records else None
 
     def on_result(self, result: Result) -> None:
-        early, self._early_events = self._early_events or [], None
-        for event in early:
-            self.on_event(event)
+        self._write_early_events()
         self.write(json.dumps(result.to_dict()))
 
     def on_event(self, event: Event) -> None:
+        if event.kind == "camera_lost":  # no result may come for a long time
+            self._write_early_events()
         if self._early_events is None:
             self.write(json.dumps(event.to_dict()))
         else:
             self._early_events.append(event)
+
+    def _write_early_events(self) -> None:
+        early, self._early_events = self._early_events or [], None
+        for event in early:
+            self.on_event(event)
 
 
 class Labels(Lines):

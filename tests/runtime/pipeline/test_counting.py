@@ -54,6 +54,16 @@ def test_zones_count_apart_in_the_frames_pixels_and_a_stop_loses_no_item(real):
     assert stream.totals.of("bottom").counts == {"fuse": 1, "gear": 1} and stream.totals.of("top").unknown == 1
 
 
+def test_supervision_takes_a_frames_objects(real):
+    supervision = pytest.importorskip("supervision")
+    with edge_cil.load(real) as model:
+        results = list(model.stream(played(crowded_pictures()[:24], 7.5), items="many", pictures=True))
+    found, picture = results[-1].to_supervision(), results[-1].picture()
+    assert dict(zip(found.tracker_id, found["class_name"], strict=True)).items() >= {2: "fuse", 3: "unknown"}.items()
+    assert (supervision.BoxAnnotator().annotate(picture.copy(), found) != picture).any()
+    assert len(results[0].to_supervision()) == 0
+
+
 def test_totals_survive_a_restart_until_they_are_reset(tmp_path, exported):
     def total(**outputs):
         stream = model.stream(played(crowded_pictures()[:22], 7.5), items="many", adapt="off")
