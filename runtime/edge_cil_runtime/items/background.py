@@ -18,6 +18,7 @@ TEXTURE_WINDOW = 17
 TINT = 0.025  # the change of colour that may come with a unit change of log brightness
 WHITE_BALANCE = 1.35  # the most by which one channel's gain may differ from the mean gain
 SHAKE, TONE = 0.08, 0.3
+CODEC = 0.28**2  # the least variance of detail: a video codec smooths some of it away
 SATURATED = 245
 TAIL = 5.5
 MEMORY = 5.0  # seconds over which the background is averaged
@@ -116,7 +117,7 @@ class Background:
         # A plain object on a rough belt may differ from it in nothing but detail.
         detail = np.log((frame[3] + 1) / (expected[3] * np.exp(np.minimum(shade, 0)) + 1))
         detail *= frame[:3].max(0) < SATURATED
-        plain = np.minimum(detail, 0) ** 2 / variance[3]
+        plain = np.minimum(detail, 0) ** 2 / np.maximum(variance[3], CODEC)
         lit = ((difference[1:] ** 2 / tolerance).sum(0) + plain < 9) & (shade > SHADOW) & (shade < GLARE)
         light = smooth(shade, LIGHT_WINDOW, lit)
         # The second round leaves out the grey objects that the first has found.

@@ -13,7 +13,7 @@ from edge_cil_runtime.items.item import Classify, Direction, Item, Reason, Step
 from edge_cil_runtime.items.line import Crossings, Line
 from edge_cil_runtime.items.matching import Track
 from edge_cil_runtime.items.tracker import Tracker
-from edge_cil_runtime.items.views import MAX_VIEWS, Candidate, Views, look
+from edge_cil_runtime.items.views import MAX_VIEWS, Candidate, Views, cut_out, look, with_surroundings
 
 CONFIRMED = 0.15  # seconds for which a track must last to be more than noise
 TRAVEL, LARGE = 0.1, 0.03  # an object that the edge always cuts must move this far, or cover this much, of the zone
@@ -95,16 +95,25 @@ class ManyItems(BaseCounter):
     def _next_view(self, track: Track, views: Views, picture: np.ndarray, whole: bool) -> Candidate | None:
         """Return this frame's picture of an object if it should be classified now."""
         box, time = rounded(track.box), self._time
-        answer = track.source.answer if track.source.box == box else None
         if not views.has_whole and views.wants(box, whole):
-            views.waiting = Candidate.cut(picture, box, time, whole, answer)
+            views.waiting = self._candidate(track, picture, whole)
         if not views.id or views.taken >= MAX_LOOKS or time - views.looked < SPACING:
             return None
         if whole:
-            due = views.is_improved_by(box) or (not views.is_sure and views.taken < MAX_VIEWS)
+            due = views.is_improved_by(box) or not views.is_settled
         else:
             due = not views.kept and time - track.started > CUT_PATIENCE and not _is_moving(track)
-        return Candidate.cut(picture, box, time, whole, answer) if due else None
+        return self._candidate(track, picture, whole) if due else None
+
+    def _candidate(self, track: Track, picture: np.ndarray, whole: bool) -> Candidate:
+        box, wide = rounded(track.box), None
+        answer = track.source.answer if track.source.box == box else None
+        if whole and answer is None:
+            others = [rounded(one.expected(self._time)) for one in self._tracker.tracks if one is not track]
+            wide = with_surroundings(picture, box, others)
+        return Candidate(
+            cut_out(picture, box), wide, box, self._time, whole, answer, closer=self._things[track].views.taken % 2 == 1
+        )
 
     def _report(
         self, wanted: dict[Track, Candidate], ended: list[Track], classify: Classify, empty: str | None
@@ -121,7 +130,7 @@ class ManyItems(BaseCounter):
             # At a low frame rate, even a track of one frame may have been a real object.
             if views.waiting and (views.id or track.hits > 2 or track.lead >= CONFIRMED):
                 wanted.setdefault(track, views.waiting)
-        looks, passes = look(list(wanted.values()), classify)
+        looks, passes = look(list(wanted.values()), classify, empty)
         for track, view in zip(wanted, looks, strict=True):
             thing = self._things[track]
             thing.views.add(view)

@@ -11,7 +11,7 @@ from edge_cil_runtime.items.counter import BaseCounter
 from edge_cil_runtime.items.finder import LOST, Finder
 from edge_cil_runtime.items.item import Classify, Reason, Step, View, area
 from edge_cil_runtime.items.planes import residual, shrink, smooth
-from edge_cil_runtime.items.views import Candidate, Views, look, pool
+from edge_cil_runtime.items.views import Candidate, Views, cut_out, look, says_empty
 
 MIN_AREA = 0.004  # of the zone; anything smaller is a crumb
 LEFTOVER = 0.15  # of a reported thing's area; anything smaller that stays behind, such as a leaf, is background
@@ -22,15 +22,14 @@ SPACING = 0.3  # seconds between two views of a moving thing
 MAX_LOOKS = 4  # at a moving thing
 HAND_PATIENCE = 1.0  # seconds of rest before a doubtful thing is reported while it reaches the zone's edge
 FILLED_PATIENCE = 60.0  # seconds for which a thing may fill the zone before it is taken as the background
-MOTION, MOVING = 0.08, 0.03  # a thing moves when its log brightness changes by the first, in this fraction of its box
-AS_FAMILIAR = 0.1  # two framings whose familiarity differs by less are both used
+MOTION, MOVING = 0.06, 0.03  # a thing moves when its log brightness changes by the first, in this fraction of its box
 
 
 @dataclass
 class _Visit:
     """The time from one empty scene to the next."""
 
-    views: Views  # its waiting candidate holds the whole zone
+    views: Views
     seen: float
     before: float  # the time of the frame before its first
     blind: bool = False  # the background is not known yet, so only the classifier can tell when the zone is empty
@@ -60,7 +59,7 @@ class OneItem(BaseCounter):
     ) -> Step:
         time, passes = self._time, 0
         if self._last is None and regions and empty is not None:
-            [view], passes = look([Candidate(picture, self._zone, time, False)], classify)
+            [view], passes = look([self._candidate(picture, self._zone, False)], classify, empty)
             if view.answer.label not in (empty, None):
                 self._visit = _Visit(Views(next(self._ids), time), time, -np.inf, blind=True)
         if box := self._outline(objects) or self._unmoved(picture):
@@ -80,8 +79,10 @@ class OneItem(BaseCounter):
         visit, least = self._visit, MIN_AREA * area(self._zone)
         if visit and visit.blind:
             return self._zone
-        if visit and visit.sent and visit.views.has_whole:
-            least = max(least, LEFTOVER * area(visit.views.kept[0].box))
+        if visit and visit.views.kept:
+            # Until the thing has been seen whole, its box may be mostly an arm.
+            fraction = LEFTOVER if visit.sent and visit.views.has_whole else LEFTOVER / 5
+            least = max(least, fraction * area(visit.views.kept[0].box))
         least = max([least, *(LEFTOVER * area(one.box) for one in objects)])
         boxes = [one.box for one in objects if area(one.box) >= least]
         return rounded(union(np.array(boxes))) if boxes else None
@@ -99,7 +100,7 @@ class OneItem(BaseCounter):
         rested = time - visit.moved
         whole = not cut_sides(np.array(box), self._size).any()
         if not visit.sent and views.wants(box, whole):
-            views.waiting = Candidate(picture.copy(), box, time, whole)
+            views.waiting = self._candidate(picture, box, whole)
         if rested >= REST:
             due = visit.checked < visit.moved + REST and not (visit.sent and empty is None)
         else:
@@ -107,11 +108,15 @@ class OneItem(BaseCounter):
             due = (passing or visit.blind) and time - visit.checked >= SPACING and rested < REST / 3
         if due:
             visit.checked = time
-            view, passes = self._look(Candidate(picture, box, time, whole), visit.sent, classify, empty)
-            if empty is not None and view.answer.label == empty and (rested >= REST or visit.blind):
-                return self._emptied(visit, view, picture, passes)
+            framings = [self._candidate(picture, self._zone if visit.sent else box, whole)]
+            if rested >= REST and not visit.sent:
+                framings.append(replace(framings[0], closer=True, wide=None))
+            looks, passes = look(framings, classify, empty)
+            if says_empty(looks[0].answer, empty) and (rested >= REST or visit.blind):
+                return self._emptied(visit, looks[0], picture, passes)
             if not visit.sent:
-                views.add(view)
+                for view in looks:
+                    views.add(view)
         no_hand = whole or area(box) > LOST * area(self._zone)
         settled = rested >= REST and (no_hand or views.is_sure or rested >= HAND_PATIENCE)
         items = []
@@ -119,15 +124,9 @@ class OneItem(BaseCounter):
             items, visit.sent = [views.as_item(time)], True
         return Step([views.as_object(box)], items, [], passes)
 
-    def _look(self, scene: Candidate, sent: bool, classify: Classify, empty: str | None) -> tuple[View, int]:
-        """A class may have been taught from the whole zone or from close photos, so try both framings."""
-        boxes = [self._zone] if sent else dict.fromkeys([scene.box, self._zone])
-        looks, passes = look([Candidate.cut(scene.crop, box, scene.time, scene.whole) for box in boxes], classify)
-        answers = [view.answer for view in looks]
-        if 2 * area(scene.box) < area(self._zone) and not sent:  # the zone looks empty around any small thing
-            answers = answers[:1] + [one for one in answers[1:] if empty is None or one.label != empty]
-        best = max(one.familiarity for one in answers)
-        return replace(looks[0], answer=pool([one for one in answers if one.familiarity > best - AS_FAMILIAR])), passes
+    def _candidate(self, picture: np.ndarray, box: Box, whole: bool) -> Candidate:
+        wide = None if box == self._zone else picture.copy()
+        return Candidate(cut_out(picture, box), wide, box, self._time, whole)
 
     def _emptied(self, visit: _Visit, view: View, picture: np.ndarray, passes: int) -> Step:
         """The classifier says that nothing is there, so whatever differs is the new background."""
@@ -151,7 +150,7 @@ class OneItem(BaseCounter):
             return Step()
         views = visit.views
         if views.waiting and (not views.kept or views.waiting.whole):
-            view, passes = self._look(views.waiting, False, classify, empty)
+            [view], passes = look([views.waiting], classify, empty)
             views.add(view)
         reason: Reason | None = None
         if views.is_empty(empty):
@@ -166,7 +165,7 @@ class OneItem(BaseCounter):
             return False
         left, top, right, bottom = (int(side * frame.shape[2] / self._size[0]) for side in visit.box)
         change = residual(frame, visit.still)[0]
-        change -= np.median(change[::3, ::3])  # the exposure
+        change -= smooth(change, 11)  # exposure and shadows are not motion
         return bool(
             (np.abs(change[max(0, top - 1) : bottom + 1, max(0, left - 1) : right + 1]) > MOTION).mean() < MOVING
         )

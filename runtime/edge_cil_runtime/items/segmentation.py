@@ -38,14 +38,13 @@ def segment(seen: Comparison) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def ghosts(seen: Comparison, labels: np.ndarray, free: np.ndarray) -> np.ndarray:
     """Tell for each region whether it is the place of a thing that was learnt as background, and has left."""
-    rim = np.nonzero(grown(free, 11) & (labels > 0))
-    rows, columns = rim
-    around = smooth(seen.frame[:3], 13, free, seen.frame[:3])[:, rows, columns]
-    now, before = (
-        np.bincount(labels[rim], np.abs(residual(one[:3, rows, columns], around)).sum(0), labels.max() + 1)
-        for one in (seen.frame, seen.expected)
-    )
-    return now < GHOST * before
+    rim = np.flatnonzero(grown(free, 11) & (labels > 0))
+
+    def contrast(frame: np.ndarray) -> np.ndarray:
+        own, around = (one.reshape(3, -1)[:, rim] for one in (frame, smooth(frame, 13, free, frame)))
+        return np.bincount(labels.ravel()[rim], np.abs(residual(own, around)).sum(0), labels.max() + 1)
+
+    return contrast(seen.frame[:3]) < GHOST * contrast(seen.expected[:3])
 
 
 def _foreground(distance: np.ndarray) -> np.ndarray:
