@@ -49,7 +49,7 @@ def _zone_sensors(topic: str, zone: ZoneStage, pipeline: Pipeline) -> Iterator[t
     if zone.name not in pipeline.totals.zones:
         return
     yield "unknown", _reading(COUNT | {"name": "Unknown items"}, f"{topic}/totals", "value_json.unknown")
-    names = zone.classes
+    names = zone.countable_classes
     for label in {*(names if len(names) <= MAX_WAITING_COUNTS else ()), *pipeline.totals.of(zone.name).counts}:
         value = f"value_json.counts.get({json.dumps(label, ensure_ascii=False)}, 0)"  # a JSON string is a Jinja one
         yield f"count_{digest(label)}", _reading(COUNT | {"name": f"{label} count"}, f"{topic}/totals", value)

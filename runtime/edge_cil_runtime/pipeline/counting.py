@@ -12,7 +12,7 @@ from edge_cil_runtime.classify.classifier import Answer
 from edge_cil_runtime.classify.preprocess import picture_size
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.events import Event
-from edge_cil_runtime.found import Box
+from edge_cil_runtime.found import Box, FoundObject
 from edge_cil_runtime.inference import Priority
 from edge_cil_runtime.items.item import Counter, Item, Step
 from edge_cil_runtime.items.line import Line
@@ -52,6 +52,7 @@ class CountingStage(ZoneStage):
         self._counter: Counter | None = None
         self._box: Box = (0, 0, 0, 0)  # the part of the frame that the counter sees
         self._pinned: PinnedFrame | None = None  # the last frame, without its picture
+        self._found: tuple[Snapshot, list[FoundObject]] | None = None  # by the detector, when it last ran
 
     def place(self, size: tuple[int, int]) -> None:
         super().place(size)
@@ -75,12 +76,13 @@ class CountingStage(ZoneStage):
             events += self.interrupt()
             self._counter, self._box = self._new_counter(box, size), box
         self._pinned = replace(pinned, frame=replace(pinned.frame, picture=b""))
-        classify = partial(self._classify, pinned, observed)
-        step = self._counter.update(picture[top:bottom, left:right], pinned.frame.time, classify, _empty(snapshot))
-        events += self._events(step)
-        answer = replace(step.answer or _nothing(snapshot), revision=snapshot.manifest.revision, passes=step.passes)
-        answer = replace(answer, seconds={COUNTING: perf_counter() - started})
-        objects = [replace(one, box=self._in_frame(one.box)) for one in step.objects]
+        seen, classify = picture[top:bottom, left:right], partial(self._classify, pinned, observed)
+        found, passes = self._detect(snapshot, seen, pinned.frame.time) if snapshot.finds_objects else (None, 0)
+        step = self._counter.update(seen, pinned.frame.time, classify, _empty(snapshot), found)
+        events += self._events(step, snapshot)
+        answer = replace(step.answer or _nothing(snapshot), revision=snapshot.manifest.revision)
+        answer = replace(answer, passes=passes + step.passes, seconds={COUNTING: perf_counter() - started})
+        objects = [one.moved(left, top) for one in step.objects if one.label not in snapshot.empty_labels]
         return Reading(pinned, observed, answer, any(sample.corrected for sample, _ in observed), objects, events)
 
     def result(self, reading: Reading, camera: str, on_the_clock: bool) -> Result | None:
@@ -94,12 +96,22 @@ class CountingStage(ZoneStage):
         if not (self._counter and self._pinned):
             return []
         classify = partial(self._classify, self._pinned, [])
-        return self._events(self._counter.finish(classify, _empty(self._pinned.snapshot)))
+        snapshot = self._pinned.snapshot
+        return self._events(self._counter.finish(classify, _empty(snapshot)), snapshot)
 
     def _new_counter(self, box: Box, size: tuple[int, int]) -> Counter:
         if self.zone.items == "one":
             return OneItem(self._ids)
         return ManyItems(Line(*np.multiply(self._line, size * 2) - box[:2] * 2) if self._line else None, self._ids)
+
+    def _detect(self, snapshot: Snapshot, picture: np.ndarray, time: float) -> tuple[list[FoundObject], int]:
+        """Return a taught detector's objects, and the passes that they took. A still picture keeps its objects."""
+        gate = self._selector.gate
+        if gate and gate.unchanged(picture, time) and self._found and self._found[0] is snapshot:
+            return self._found[1], 0
+        found = snapshot.find(picture, Priority.CAMERA)
+        self._found = snapshot, found
+        return found, snapshot.passes_to_find(found)
 
     def _classify(self, pinned: PinnedFrame, observed: Observed, crops: Sequence[np.ndarray]) -> list[Answer]:
         samples = self.adaptation.prepare(pinned.snapshot, [to_sample(pinned, crop) for crop in crops])
@@ -108,24 +120,23 @@ class CountingStage(ZoneStage):
         observed += zip(samples, answers, strict=True)
         return answers
 
-    def _events(self, step: Step) -> list[Event]:
-        for item in step.items:
+    def _events(self, step: Step, snapshot: Snapshot) -> list[Event]:
+        items = [item for item in step.items if item.label not in snapshot.empty_labels]
+        for item in items:
             self._totals.add(self.name, item.label, item.direction)
         warnings = [Event("too_many_objects", step.warning, zone=self.name)] if step.warning else []
-        return [*warnings, *map(self._item_event, step.items)]
+        return [*warnings, *map(self._item_event, items)]
 
     def _item_event(self, item: Item) -> Event:
         times = {"started": round(item.started, 4), "ended": round(item.ended, 4)}
-        place = {"zone": self.name, "box": self._in_frame(item.box), "direction": item.direction}
+        box = tuple(np.add(item.box, self._box[:2] * 2).tolist())
+        place = {"zone": self.name, "box": box, "direction": item.direction}
         return ItemEvent.of(item.answer, id=item.id, picture=item.crop, **times, **place)
-
-    def _in_frame(self, box: Box) -> Box:
-        left, top = self._box[:2]
-        return box[0] + left, box[1] + top, box[2] + left, box[3] + top
 
 
 def _empty(snapshot: Snapshot) -> str | None:
-    return None
+    """A counter knows one empty class. Things of the others are left out afterwards."""
+    return min(snapshot.empty_labels, default=None)
 
 
 def _nothing(snapshot: Snapshot) -> Answer:

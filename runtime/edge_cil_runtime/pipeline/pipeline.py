@@ -218,6 +218,8 @@ class Pipeline:
         context = Context(model.store, self.live, model.budget, partial(self.emit, zone=name), self._stop)
         mode = settings.adapt or ("off" if source.kind == "folder" else "continual")
         adaptation = create_adaptation(mode, context, model.snapshot, plastic or PlasticSettings())
+        if model.snapshot.finds_objects and source.kind != "folder" and zone.dwell is None:
+            zone = replace(zone, items=zone.items or "many")
         if zone.items:
             stage: ZoneStage = CountingStage(name, zone, source, settings, adaptation, self.totals, self._item_ids)
         else:

@@ -5,11 +5,15 @@ from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from time import perf_counter, time
 
+import numpy as np
+
 from edge_cil_runtime.adapt.base import Adaptation
 from edge_cil_runtime.classify.classifier import Answer
+from edge_cil_runtime.classify.preprocess import crop, picture_size
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.events import Event, StateEvent, timestamp
 from edge_cil_runtime.found import FoundObject
+from edge_cil_runtime.images import open_image
 from edge_cil_runtime.inference import Priority
 from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.pipeline.sampling import PinnedFrame, Sampled, Selected, Selector
@@ -48,6 +52,7 @@ class ZoneStage:
         is_video = source.kind != "folder"
         self.announces_states = is_video and (name is not None or zone.dwell is not None)
         self._relights = self.announces_states and settings.adapt in (None, "continual")
+        self._is_video, self._hinted = is_video, False
         self._selector = Selector(self.model, settings.reuse and is_video)
         smoother = Smoother() if settings.smooth else None
         self._smoother = None if not is_video else smoother if zone.dwell is None else Dwell(zone.dwell)
@@ -56,9 +61,10 @@ class ZoneStage:
         self._announced: Result | None = None
 
     @property
-    def classes(self) -> list[str]:
-        """The classes as of the last frame. Asking the model would open it again after it has been closed."""
-        return self._snapshot.classifier.names
+    def countable_classes(self) -> list[str]:
+        """They are those of the last frame. Asking the model would open it again after it has been closed."""
+        snapshot = self._snapshot
+        return sorted(set(snapshot.classifier.names) - snapshot.empty_labels)
 
     def place(self, size: tuple[int, int]) -> None:
         """Convert the zone's coordinates for the first frame, which has this width and height."""
@@ -72,7 +78,7 @@ class ZoneStage:
             self._selector.gate.expire()
 
     def select(self, frame: Frame, taken: float, keep_picture: bool) -> Selected:
-        return self._selector.select(frame, self.region, taken, keep_picture)
+        return self._selector.select(frame, self.region, taken, keep_picture or not self._is_video)
 
     def adapt(self, frames: Sequence[Sampled]) -> list[Sampled]:
         """Return the frames with their samples as the network is to see them."""
@@ -88,6 +94,8 @@ class ZoneStage:
         if not observed:
             return Reading(pinned, observed, None)
         [(sample, answer)], snapshot = observed, pinned.snapshot
+        if snapshot.finds_objects and not self._is_video:
+            return _with_objects(Reading(pinned, observed, answer, sample.corrected), answer)
         deadline = self.model.deadline(pinned.started)
         may_retry = self._relights and answer.names and snapshot.queue.times.affordable(1, deadline)
         if may_retry and (second := relit(sample, answer, snapshot.classifier.looks)):
@@ -134,12 +142,7 @@ class ZoneStage:
 
     def events(self, reading: Reading, result: Result) -> list[Event]:
         """Return the events that follow this result."""
-        before = self._announced
-        if not self.announces_states or (before and before.label == result.label):
-            return []
-        self._announced = replace(result, image=None)
-        previous = before.label if before else None
-        return [StateEvent.of(result.label, result.confidence, previous, result.time or 0, self.name)]
+        return [*self._hint(result), *self._change_of_state(result)]
 
     def interrupt(self) -> list[Event]:
         """Note that no frames come for now, and return the events that this causes."""
@@ -147,9 +150,34 @@ class ZoneStage:
             self._smoother.reset()
         return []
 
+    def _hint(self, result: Result) -> list[Event]:
+        """Explain the first unknown answer, if the classes were taught in another part of the frame."""
+        if result.label is not None or result.objects or self._hinted:
+            return []
+        self._hinted, hint = True, self._snapshot.region_hint(result.region, self.name or "")
+        return [Event("other_region", hint, zone=self.name)] if hint else []
+
+    def _change_of_state(self, result: Result) -> list[Event]:
+        before = self._announced
+        if not self.announces_states or (before and before.label == result.label):
+            return []
+        self._announced, previous = replace(result, image=None), before.label if before else None
+        return [StateEvent.of(result.label, result.confidence, previous, result.time or 0, self.name)]
+
     def _change_revision(self, snapshot: Snapshot) -> None:
         """A dwell goes on through a new revision, unless a class has gone."""
         before, self._snapshot = self._snapshot, snapshot
         kept_classes = set(before.classifier.names) <= set(snapshot.classifier.names)
         if self._smoother and not (isinstance(self._smoother, Dwell) and kept_classes):
             self._smoother.reset()
+
+
+def _with_objects(reading: Reading, answer: Answer) -> Reading:
+    """Add what a taught detector finds in a photo."""
+    pinned, started = reading.pinned, perf_counter()
+    picture = np.asarray(open_image(pinned.frame.picture))
+    corner = pinned.region.box(picture_size(picture))[:2] if pinned.region else (0, 0)
+    found = pinned.snapshot.find(crop(picture, pinned.region), Priority.CAMERA)
+    seconds = {**answer.seconds, "finding objects": perf_counter() - started}
+    answer = replace(answer, passes=answer.passes + pinned.snapshot.passes_to_find(found), seconds=seconds)
+    return replace(reading, answer=answer, objects=[one.moved(*corner) for one in found])

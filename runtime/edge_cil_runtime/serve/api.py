@@ -52,8 +52,11 @@ FrameIds = Annotated[list[int], Body(embed=True)]
 class Teach(Strict):
     name: str
     images: list[UploadFile]
-    burst: bool = Field(False, description="They are a run of frames: keep the sharp, distinct ones.")
+    burst: bool = Field(
+        False, description="They are a run of frames: keep the sharp, distinct ones, and remember the region."
+    )
     dry_run: bool = False
+    empty: bool | None = Field(None, description="Whether this class means that nothing is there.")
 
 
 class Forget(Strict):
@@ -146,7 +149,9 @@ def _classes(api: APIRouter, service: Service) -> None:
                 preprocessing = on.model.snapshot.preprocessing
                 burst = [load_pixels(_read_upload(one), preprocessing, one.filename) for one in body.images]
                 photos = [photos[index] for index in best_frames(burst)]
-            return on.model.teach(body.name, photos, body.dry_run)
+            return on.model.teach(
+                body.name, photos, body.dry_run, empty=body.empty, view=on.view if body.burst else None
+            )
 
         return Json(asdict(await service.change(work, on.model)))
 
@@ -180,8 +185,10 @@ def _review(api: APIRouter, service: Service) -> None:
     @api.post("/api/review/teach", response_model=TeachReport)
     async def teach_frames(on: Chosen, name: Name, frames: FrameIds) -> Response:
         queue = queues[on.model]
-        photos = [NamedImage(frame.pixels, frame.camera) for frame in queue.frames(list(dict.fromkeys(frames)))]
-        report = await service.change(lambda: on.model.teach(name, photos), on.model)
+        waiting = queue.frames(list(dict.fromkeys(frames)))
+        photos = [NamedImage(frame.pixels, frame.camera) for frame in waiting]
+        view, *others = {frame.view for frame in waiting}
+        report = await service.change(lambda: on.model.teach(name, photos, view=None if others else view), on.model)
         queue.remove(frames)
         return Json(asdict(report))
 

@@ -14,6 +14,7 @@ from edge_cil_runtime.classify.heads import project, unit
 from edge_cil_runtime.classify.preprocess import compact
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.loaded import Model
+from edge_cil_runtime.model.origins import View
 from edge_cil_runtime.results import ItemEvent, Result
 from edge_cil_runtime.serve.pictures import small_jpeg
 from edge_cil_runtime.sinks.uncertain import DoubtfulFrames, has_near_duplicate, seen_picture
@@ -30,6 +31,7 @@ class Waiting:
     thumbnail: bytes
     embedding: np.ndarray
     camera: str
+    view: View | None  # a whole frame and an item's crop have none
 
 
 @dataclass
@@ -98,9 +100,9 @@ class ReviewQueue(DoubtfulFrames):
             seen = seen_picture(result)
             pixels = compact(seen, self._classifier.manifest.network.preprocessing)
             self.version = next(self._ids)
-            group.frames[self.version] = Waiting(
-                pixels, small_jpeg(seen, THUMBNAIL_SIDE), result.answer.embedding, result.camera or ""
-            )
+            view = View.of(result.region, result.zone or "") if isinstance(result, Result) and result.region else None
+            thumbnail, camera = small_jpeg(seen, THUMBNAIL_SIDE), result.camera or ""
+            group.frames[self.version] = Waiting(pixels, thumbnail, result.answer.embedding, camera, view)
 
     def _remove(self, ids: Collection[int], for_good: bool = False) -> None:
         for group in self._groups:

@@ -9,6 +9,7 @@ from fastapi import Depends, HTTPException, Query, Request
 
 from edge_cil_runtime.classify.unknowns import THRESHOLD
 from edge_cil_runtime.loaded import Model
+from edge_cil_runtime.model.origins import View
 from edge_cil_runtime.pipeline.pipeline import Pipeline
 from edge_cil_runtime.pipeline.zone import ZoneStage
 from edge_cil_runtime.results import Result
@@ -43,6 +44,11 @@ class Target:
         if result := self.monitor.latest(self.zone.name):
             return result
         raise HTTPException(503, "the camera gives no picture")
+
+    @property
+    def view(self) -> View | None:
+        """The part of the frame that a class remembers when it is taught from this zone."""
+        return View.of(self.zone.region, self.zone.name or "") if self.watched and self.zone.region else None
 
     def _watched(self) -> tuple[Monitor, ZoneStage]:
         if self.watched is None:

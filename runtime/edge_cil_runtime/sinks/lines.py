@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -83,7 +84,7 @@ class Labels(Lines):
 
     def on_result(self, result: Result) -> None:
         if not result.totals and (self._photos or result.label != self._labels.get(result.zone, "")):
-            self._line(result.source if self._photos else f"{result.time:.2f} s", result, result.describe())
+            self._line(result.source if self._photos else f"{result.time:.2f} s", result, _describe(result))
         self._labels[result.zone] = result.label
 
     def on_event(self, event: Event) -> None:
@@ -95,3 +96,10 @@ class Labels(Lines):
 
     def _line(self, when: str, where: Result | Event, *what: str | None) -> None:
         self._print("\t".join(filter(None, (when, where.camera if self._name_camera else None, where.zone, *what))))
+
+
+def _describe(result: Result) -> str:
+    if result.objects is None:
+        return result.describe()
+    counts = Counter(one.label or "unknown" for one in result.objects)
+    return ", ".join(f"{label} {count}" for label, count in sorted(counts.items())) or "no objects"

@@ -1,15 +1,19 @@
 import json
+from collections import Counter
 
+import numpy as np
 import pytest
 from PIL import Image
 
 import edge_cil
 from edge_cil import EdgeCilError, Zone
+from edge_cil_runtime.images import open_image
 from edge_cil_runtime.running import outputs_attached
 from edge_cil_runtime.settings import OutputSettings
 from edge_cil_runtime.sinks import webhook
 from tests.conftest import json_lines
 from tests.rig import WebhookReceiver, crowded_pictures, played
+from tests.scenes import scene
 from tests.videos import read_all
 
 PARTS, COUNTS = ["gear", "fuse", None, "gear"], {"fuse": 1, "gear": 2}
@@ -52,6 +56,20 @@ def test_zones_count_apart_in_the_frames_pixels_and_a_stop_loses_no_item(real):
     assert sorted((item.id, item.label) for item in items) == list(enumerate(PARTS, 1))
     assert all((item.box[1] >= 180) == (item.zone == "bottom") for item in items)
     assert stream.totals.of("bottom").counts == {"fuse": 1, "gear": 1} and stream.totals.of("top").unknown == 1
+
+
+def test_a_taught_detector_finds_a_photos_objects_and_counts_a_videos(tmp_path, model):
+    picture = np.asarray(open_image(scene(3).image))
+    Image.fromarray(picture).save(tmp_path / "tray.png")
+    with edge_cil.load(model) as loaded:
+        loaded.teach_boxes([scene(0), scene(1), scene(2)])
+        expected = loaded.predict(picture).objects
+        [photo] = loaded.stream(tmp_path / "tray.png")
+        stream = loaded.stream(played([picture] * 4), adapt="off")
+        *_, last = results = list(stream)
+    assert photo.objects == expected and sorted(one.box for one in last.objects) == sorted(one.box for one in expected)
+    assert results[0].passes > len(expected) > 1 and last.passes == 0 and all(one.id for one in last.objects)
+    assert stream.totals.of().counts == Counter(one.label for one in expected if one.label)
 
 
 def test_supervision_takes_a_frames_objects(real):

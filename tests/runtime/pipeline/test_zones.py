@@ -1,3 +1,4 @@
+import shutil
 import threading
 from itertools import groupby
 from types import SimpleNamespace
@@ -51,6 +52,18 @@ def test_a_zone_can_have_its_own_model_and_photos_have_zones_too(tmp_path, real,
         left, right = model.stream(tmp_path, zones={**HALVES, "right": Zone(HALVES["right"], other)})
         assert left.label == "gear" and left.answer.names is model.classifier.names
         assert right.top == other.predict(photos / "test/fuse/000.jpg").top
+
+
+def test_classes_from_another_region_give_one_hint(tmp_path, real, photos):
+    with edge_cil.load(shutil.copytree(real, tmp_path / "model")) as model:
+        for name in model.classifier.names:
+            model.forget(name)
+        model.teach("gear", photos / "first/gear", roi=(0.25, 0.1, 0.5, 0.8))
+        stream = model.stream(played([side_by_side(photos, "key")] * 2), zones={"corner": (0, 0, 0.2, 0.2)})
+        stream.sinks.append(events := Events())
+        assert [result.label for result in stream] == [None, None]
+    [hint] = (event for event in events if event["event"] == "other_region")
+    assert hint["zone"] == "corner" and "--roi 0.25,0.1,0.5,0.8" in hint["message"]
 
 
 def test_a_state_outlasts_a_passing_thing_and_dim_light(real, photos):
