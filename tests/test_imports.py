@@ -47,7 +47,7 @@ def test_imports_point_downwards(level):
 
 RUNTIME_LAYERS = [  # from the bottom
     {"__init__", "errors", "limits", "settings", "threads", "probes", "bit_depth", "images", "events", "zones"},
-    *({name} for name in ("sources", "model", "network", "backends", "inference", "classify")),
+    *({name} for name in ("sources", "model", "network", "backends", "inference", "inspection", "classify")),
     {"found", "detect"},
     {"snapshot", "results", "drawing"},
     {"items"},

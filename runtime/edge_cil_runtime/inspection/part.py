@@ -1,0 +1,88 @@
+"""Where a part lies on a plain background, and how it is turned. It works on pixels, and costs no backbone pass."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+SIDE = 96  # of the thumbnail in which a part is looked for
+BORDER = 2  # the width of the thumbnail's rim, which shows the background
+LEAST_CONTRAST = 24  # grey levels between a part and its background
+NOISE_FACTOR = 5  # a part also differs by this many times the background's own median deviation
+MOST_ON_BORDER = 0.08  # with more of the rim unlike the rest, the background is not plain
+LEAST_PIXELS = 6  # of the thumbnail
+LEAST_FILL = 0.05  # of the circle around it; scattered marks on a surface are no part
+OUTLINE = 16  # the contrast of a part's mask, in grey levels
+RINGS, ANGLES = 8, 120
+SIGNATURE_SHAPE = (2 * RINGS, ANGLES)
+
+_STEPS = (np.arange(SIDE, dtype=np.float32) + 0.5) / SIDE
+_PLANE = np.stack([np.ones((SIDE, SIDE), np.float32), *np.meshgrid(_STEPS, _STEPS)], -1)  # 1, x and y of each pixel
+_RIM = np.pad(np.zeros((SIDE - 2 * BORDER,) * 2, bool), BORDER, constant_values=True)
+_CIRCLES = np.outer((np.arange(RINGS) + 0.5) / RINGS, np.exp(2j * np.pi * np.arange(ANGLES) / ANGLES))
+
+
+@dataclass(frozen=True)
+class Part:
+    centre: complex  # x + iy, in pixels
+    radius: float  # of the circle around the centre that holds all of it
+    background: tuple[int, ...]  # RGB
+    signature: np.ndarray  # see `signature_of`
+
+
+def thumbnail_of(image: Image.Image) -> np.ndarray:
+    return np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR), np.float32)
+
+
+def find_part(thumbnail: np.ndarray, size: tuple[float, float]) -> Part | None:
+    """Find all that differs from a plain background, in the thumbnail of a picture of this size."""
+    rim, plane = thumbnail[_RIM], _PLANE[_RIM]
+    deviation = np.abs(rim - np.median(rim, 0)).sum(1)
+    typical = deviation <= np.quantile(deviation, 0.8)
+    background = np.linalg.lstsq(plane[typical], rim[typical], rcond=None)[0]  # a plane allows for uneven light
+    red, green, blue = np.abs(thumbnail - _PLANE @ background).transpose(2, 0, 1)
+    difference = np.maximum(np.maximum(red, green), blue)
+    differs = difference > max(LEAST_CONTRAST, NOISE_FACTOR * float(np.median(difference[_RIM])))
+    mask = differs & (_neighbours(differs) >= 4)  # a speck is no part
+    rows, columns = np.nonzero(mask)
+    if differs[_RIM].mean() > MOST_ON_BORDER or len(rows) < LEAST_PIXELS:
+        return None
+    points = _STEPS[columns] * size[0] + 1j * _STEPS[rows] * size[1]
+    centre = complex(points.mean())
+    radius = float(np.abs(points - centre).max()) + max(size) / SIDE / 2
+    if mask.mean() * size[0] * size[1] < LEAST_FILL * np.pi * radius**2:
+        return None
+    colour = tuple(round(float(one)) for one in np.median(rim, 0))
+    return Part(centre, radius, colour, signature_of(thumbnail, mask, size, centre, radius))
+
+
+def frame_signature(thumbnail: np.ndarray) -> np.ndarray:
+    return signature_of(thumbnail, np.zeros((SIDE, SIDE)), (1, 1), 0.5 + 0.5j, 0.5)
+
+
+def signature_of(
+    thumbnail: np.ndarray, mask: np.ndarray, size: tuple[float, float], centre: complex, radius: float
+) -> np.ndarray:
+    """Sample the brightness and the mask on circles. Turning the picture only shifts the result along its rows."""
+    points = centre + radius * _CIRCLES
+    columns = (points.real / size[0] * SIDE).clip(0, SIDE - 1).astype(int)
+    rows = (points.imag / size[1] * SIDE).clip(0, SIDE - 1).astype(int)
+    samples = np.stack([thumbnail[rows, columns].mean(2), OUTLINE * mask[rows, columns]])
+    samples -= samples.mean(2, keepdims=True)
+    # Both count the same, unless one is nearly even all round: the added grey levels keep noise from matching.
+    samples /= np.linalg.norm(samples, axis=(1, 2), keepdims=True) + 2 * np.sqrt(RINGS * ANGLES)
+    return (samples / max(1, np.linalg.norm(samples))).reshape(SIGNATURE_SHAPE).astype(np.float32)
+
+
+def correlations(signature: np.ndarray, spectra: np.ndarray) -> np.ndarray:
+    """Return [others, ANGLES]: how well it matches each other signature turned clockwise by each angle.
+
+    `spectra` is the real FFT of the other signatures.
+    """
+    return np.fft.irfft(np.einsum("rf,orf->of", np.fft.rfft(signature), spectra.conj()), ANGLES)
+
+
+def _neighbours(mask: np.ndarray) -> np.ndarray:
+    padded = np.pad(mask.astype(np.uint8), 1)
+    rows = padded[:-2] + padded[1:-1] + padded[2:]
+    return rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:]

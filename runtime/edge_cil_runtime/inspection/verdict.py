@@ -1,0 +1,138 @@
+"""What inspection says of one picture: a score, a heat map, and the boxes of the defects."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+from PIL import Image
+
+from edge_cil_runtime.inspection.window import Window
+
+DIGITS = 4
+BARELY = 1.01  # the score of a reject that no patch explains
+FINE_SIDE = 512  # a larger heat map is drawn at this size, and enlarged
+EDGE, BOX_LEVEL = 0.9, 0.7  # a box holds the patches above this score, and above this fraction of the picture's
+MOST_DEFECTS = 16
+
+# Why there is no verdict: the class is not an inspected one, the budget ran out, the model lacks the product's
+# good photos, the part was never wholly in view, or nothing is in view.
+Uninspected = Literal["class", "budget", "no_references", "cut_off", "nothing"]
+
+
+@dataclass(frozen=True)
+class Defect:
+    """One entry of a result's `defects`.
+
+    Example:
+        >>> model.predict("cookie.jpg").defects
+        [Defect(box=(205, 274, 370, 438), score=1.32)]
+    """
+
+    box: tuple[int, int, int, int]  # left, top, right and bottom, in pixels
+    score: float
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"box": list(self.box), "score": self.score}
+
+
+@dataclass(frozen=True)
+class Heat:
+    """The anomaly score of each patch in a window."""
+
+    window: Window
+    scores: np.ndarray  # [rows, columns]
+
+
+@dataclass(frozen=True, eq=False)
+class Verdict:
+    product: str  # the class that the picture was inspected as
+    score: float  # above 1 is a defect
+    box: tuple[int, int, int, int]  # the inspected picture, in the pixels of the source
+    source_size: tuple[int, int]
+    heats: Sequence[Heat] = field(repr=False)
+
+    @property
+    def is_defect(self) -> bool:
+        return self.score > 1
+
+    def moved(self, right: int, down: int, source_size: tuple[int, int] | None = None) -> "Verdict":
+        """Return it for a larger source, in which the picture lies this far from the top left."""
+        (left, top, far, bottom), shift = self.box, complex(right, down)
+        heats = [Heat(replace(one.window, corner=one.window.corner + shift), one.scores) for one in self.heats]
+        box = left + right, top + down, far + right, bottom + down
+        return replace(self, box=box, heats=heats, source_size=source_size or self.source_size)
+
+    def rejected(self) -> "Verdict":
+        """Return it as a defect, for a thing that matches the good photos but is not recognised."""
+        return replace(self, score=max(self.score, BARELY))
+
+    def defects(self) -> list[Defect]:
+        """List the defects, the worst first. A reject always has one, if only the whole picture."""
+        if not self.is_defect:
+            return []
+        found = []
+        for heat in self.heats:
+            for blob in _blobs(heat.scores > max(EDGE, BOX_LEVEL * self.score)):
+                (rows, columns), side = np.nonzero(blob), len(blob)
+                cells = np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]) / side
+                left, top, right, bottom = _bounds(heat.window, cells).clip(self.box[:2] * 2, self.box[2:] * 2)
+                box = math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom)
+                if (score := round(float(heat.scores[blob].max()), DIGITS)) > 1 and left < right and top < bottom:
+                    found.append(Defect(box, score))
+        return _merged(found)[:MOST_DEFECTS] or [Defect(self.box, self.score)]
+
+
+def heat_map(verdicts: Sequence[Verdict], size: tuple[int, int] | None = None) -> np.ndarray:
+    """Return [height, width] anomaly scores, by default at the source's size. What was not inspected is 0."""
+    source_size = verdicts[0].source_size
+    size = size or source_size
+    shrink = min(1, FINE_SIDE / max(size))
+    width, height = (max(1, round(shrink * side)) for side in size)
+    step_x, step_y = source_size[0] / width, source_size[1] / height
+    scores = np.zeros((height, width), np.float32)
+    for verdict in verdicts:
+        left, top, right, bottom = np.rint(np.array(verdict.box) / [step_x, step_y, step_x, step_y]).astype(int).clip(0)
+        part = scores[top:bottom, left:right]
+        for heat in verdict.heats if part.size else ():
+            corners = complex(left * step_x, top * step_y) + np.array([0, step_x, 1j * step_y])
+            x, y = (len(heat.scores) * one for one in heat.window.fractions(corners))
+            matrix = x[1] - x[0], x[2] - x[0], x[0], y[1] - y[0], y[2] - y[0], y[0]
+            image = Image.fromarray(heat.scores.astype(np.float32))
+            np.maximum(
+                part,
+                image.transform(part.shape[::-1], Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR),
+                out=part,
+            )
+    return scores if shrink == 1 else np.array(Image.fromarray(scores).resize(size, Image.Resampling.BILINEAR))
+
+
+def _bounds(window: Window, box: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Return the upright box around one that is given in fractions of a window."""
+    corners = window.point(*np.meshgrid(box[::2], box[1::2])).round(3)
+    return np.array([corners.real.min(), corners.imag.min(), corners.real.max(), corners.imag.max()])
+
+
+def _blobs(mask: np.ndarray) -> list[np.ndarray]:
+    """Split a small mask into its 8-connected components."""
+    labels = np.where(mask, np.arange(1, mask.size + 1).reshape(mask.shape), 0)
+    while True:
+        spread = np.lib.stride_tricks.sliding_window_view(np.pad(labels, 1), (3, 3)).max((2, 3)) * mask
+        if np.array_equal(spread, labels):
+            return [labels == label for label in np.unique(labels[mask])]
+        labels = spread
+
+
+def _merged(defects: Sequence[Defect]) -> list[Defect]:
+    """Join overlapping boxes, because the whole view and a tile both see a defect."""
+    merged: list[Defect] = []
+    for one in sorted(defects, key=lambda one: -one.score):
+        for index, other in enumerate(merged):
+            low, high = np.minimum(one.box, other.box).tolist(), np.maximum(one.box, other.box).tolist()
+            if high[0] < low[2] and high[1] < low[3]:
+                merged[index] = Defect((low[0], low[1], high[2], high[3]), other.score)
+                break
+        else:
+            merged.append(one)
+    return merged
