@@ -20,6 +20,10 @@ class Finder:
         self._patience, self._starts_empty = patience, starts_empty
         self._background: Background | None = None
         self._seen: Comparison | None = None
+        self._free = np.empty(0, bool)  # the pixels that were background in the last frame
+        self._last_free = np.empty(0)  # when each pixel last was
+        self._learnt = 0.0  # when the background was last updated
+        self._filled = 0.0  # seconds for which objects have filled the scene
 
     def reset(self) -> None:
         """Forget the scene."""
@@ -57,7 +61,6 @@ class Finder:
     def _start(self, frame: np.ndarray, time: float) -> None:
         self._background, self._seen = Background(frame), None
         self._first = None if self._starts_empty else FirstFrame(frame)
-        self._free = np.ones(frame.shape[1:], bool)  # the pixels that were background in the last frame
+        self._free = np.ones(frame.shape[1:], bool)
         self._last_free = np.full(frame.shape[1:], float(time))
-        self._learnt = time
-        self._filled: float = 0.0  # seconds for which objects have filled the scene
+        self._learnt, self._filled = time, 0.0

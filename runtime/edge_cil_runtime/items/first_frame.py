@@ -21,10 +21,9 @@ class FirstFrame:
         self._variance = 2 * np.median(squares, axis=(1, 2), keepdims=True) + 2 * FLOOR[:3]
         labels, stats = regions(grown((squares / self._variance).sum(0) > STANDS_OUT, 3))
         edges = (stats[:, :2] == 0).sum(1) + (stats[:, :2] + stats[:, 2:4] == labels.shape[::-1]).sum(1)
-        edges += 2 * (stats[:, 2:4] > 0.7 * np.array(labels.shape[::-1])).any(1)
+        rail = (edges > 1) | (stats[:, 2:4] > 0.7 * np.array(labels.shape[::-1])).any(1)
         self._labels = (
-            labels
-            * ((stats[:, 4] > SMALLEST * labels.size) & (stats[:, 4] < LARGEST * labels.size) & (edges < 2))[labels]
+            labels * ((stats[:, 4] > SMALLEST * labels.size) & (stats[:, 4] < LARGEST * labels.size) & ~rail)[labels]
         )
         self._erased = np.zeros(self._labels.max() + 1, bool)
         self._contrast = self._distance(frame, self._bare)

@@ -6,13 +6,14 @@
 import numpy as np
 
 from edge_cil_runtime.items.background import Comparison
-from edge_cil_runtime.items.planes import grown, means, regions, residual, smooth
+from edge_cil_runtime.items.planes import DARK, brightness, grown, means, regions, residual, smooth
 from edge_cil_runtime.sources.opencv import opencv
 
 # Squared distances from the background, in variances.
 OUTLINE = 8.0  # over 3 by 3 pixels
 FAINT = 6.0  # over 7 by 7 pixels
 CORE, MIN_CORE = 20.0, 10  # an object has this many pixels at that distance
+SPECK = 4  # a rough belt has dark and bright specks, so a grey object on it needs up to this many times as many
 BLEED = 0.12  # a pixel with less than this fraction of its neighbour's distance shows only that neighbour's blur
 
 NECK, THICK = 0.4, 0.65  # fractions of a region's greatest depth: a narrow neck, and a part that is worth cutting off
@@ -20,6 +21,7 @@ MIN_DEPTH = 8  # pixels; thinner regions are judged as if they were this deep
 SHARP = 0.35  # an outline is sharp where the brightness changes by this fraction of its contrast in one pixel
 MOSTLY = 0.6  # of an object's outline is sharp
 MORE_DETAIL = 0.3  # the log ratio; no shadow adds this much
+PATTERN = 0.02  # the least roughness of log brightness that can be seen through a shadow
 GHOST = 0.5  # a region is vacated if it is this much nearer to its surroundings than the background there is
 
 
@@ -28,11 +30,13 @@ def segment(seen: Comparison) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     labels, stats = regions(_foreground(seen.distance))
     if len(stats) > 1:
         labels, stats = _separated(labels, stats)
-    real = np.bincount(labels[seen.distance > CORE], minlength=len(stats)) >= MIN_CORE
+    core = np.bincount(labels[seen.distance > CORE], minlength=len(stats))
+    real = core >= MIN_CORE
     real[0] = False
     colourless = real & (means(labels, labels > 0, seen.colour) < OUTLINE)
     if colourless.any():
-        real &= ~(colourless & _soft(seen, labels))
+        speck = core < MIN_CORE * np.minimum(means(labels, labels > 0, seen.roughness) ** 0.5, SPECK)
+        real &= ~(colourless & (speck | _soft(seen, labels) | _transparent(seen, labels)))
     return labels, stats, real
 
 
@@ -81,3 +85,10 @@ def _soft(seen: Comparison, labels: np.ndarray) -> np.ndarray:
     contrast = means(labels, inside, np.abs(seen.shade - smooth(seen.shade, 31, ~inside)))
     sharp = means(labels, inside & grown(~inside, 3), cv2.dilate(slope, None) > SHARP * contrast[labels])
     return (sharp < MOSTLY) & (means(labels, inside, seen.residual[3]) < MORE_DETAIL)
+
+
+def _transparent(seen: Comparison, labels: np.ndarray) -> np.ndarray:
+    """Tell for each region whether the background's pattern shows through it, as it does through a hard shadow."""
+    interior, level = ~grown(labels == 0, 7), np.log(brightness(seen.expected) + DARK)
+    pattern, change = (means(labels, interior, np.abs(one - smooth(one, 3))) for one in (level, seen.shade))
+    return (pattern > PATTERN) & (change < pattern / 2)

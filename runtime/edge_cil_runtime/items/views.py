@@ -128,10 +128,10 @@ def look(candidates: Sequence[Candidate], classify: Classify, empty: str | None)
         return dict(zip(crops, answers, strict=True))
 
     close = answer({one: one.close for one in candidates if one.answer is None})
-    unfamiliar = [one for one in close if close[one].familiarity < FAMILIAR]
-    for one, wide in answer({one: one.wide for one in unfamiliar if one.wide is not None}).items():
+    wider = {one: one.wide for one in close if one.wide is not None and close[one].familiarity < FAMILIAR}
+    for one, wide in answer(wider).items():
         # The surroundings of a small foreign thing look empty, and that must not hide it.
-        if not says_empty(wide, empty) or 2 * one.crop.size > np.size(one.wide):
+        if not says_empty(wide, empty) or 2 * one.crop.size > wider[one].size:
             close[one] = max(close[one], wide, key=lambda framed: framed.familiarity)
     return [View(one.crop, one.box, one.time, one.whole, one.answer or close[one]) for one in candidates], passes
 
