@@ -17,7 +17,7 @@ SHAKE = 0.08  # the deviation beside an edge of the background, as a fraction of
 TONE = 0.3  # exposure does not scale bright and dark places quite alike
 TAIL = 5.5  # distances are scaled so that 98% of the background stays below this
 
-SHADOW, GLARE = -1.3, 0.5  # the range of log brightness that a local change of light can explain
+SHADOW, GLARE = -1.3, 0.65  # the range of log brightness that a local change of light can explain
 TINT = 0.025  # the change of colour that may come with a unit change of log brightness
 LIGHT_WINDOW, TINT_WINDOW = 21, 31  # light is smooth at these scales, and an object's outline is not
 BAND = 0.2  # the least change of log brightness in a band of light or shadow
@@ -50,6 +50,7 @@ class Background:
         self._unmix = np.eye(3, dtype=np.float32)  # removes the colour that comes with brightness, as in wood's grain
         self._tail = 1.0  # how much further a rough texture strays than its variance suggests
         self._samples = 1.0  # independent frames in the average
+        self._exposure = 0.0  # the last frame's, as a log ratio
         self._previous = frame
         self._busy = np.zeros_like(frame[0])  # seconds of change since each pixel was last free
         self._find_edges()
@@ -100,17 +101,20 @@ class Background:
         self._tones = (TONE * (level - level.mean())) ** 2
 
     def _gain(self, frame: np.ndarray, free: np.ndarray) -> np.ndarray:
-        now, mean = frame[:, ::4, ::4], self._mean[:, ::4, ::4]
+        now, mean = (smooth(one[:, ::2, ::2], 3)[:, ::2, ::2] for one in (frame, self._mean))
         usable = free[::4, ::4] & (now[:3].max(0) < SATURATED)
         ratios = np.log((now + 1) / (mean + 1))
         ratios = ratios[:, usable] if usable.mean() > 0.05 else ratios.reshape(4, -1)
-        # The densest third of the ratios is the background's, even when a new object covers most of the zone.
+        # The densest fifth of the ratios is the background's, even when a new object covers most of the zone. A large
+        # shadow is as dense, so the last exposure is preferred.
         levels = brightness(ratios)
-        order, count = np.argsort(levels), max(1, len(levels) // 3)
-        first = np.argmin(levels[order[count - 1 :]] - levels[order[: len(order) - count + 1]])
+        order, count = np.argsort(levels), max(1, len(levels) // 5)
+        low, high = levels[order[: len(order) - count + 1]], levels[order[count - 1 :]]
+        jump = np.clip(np.abs((low + high) / 2 - self._exposure) / 0.15 - 1, 0, 1)
+        first = np.argmin((high - low + 0.02) * (1 + 3 * jump))
         gain = np.sort(ratios[:, order[first : first + count]])[:, count // 2]
-        exposure, limit = gain[:3].mean(), np.log(WHITE_BALANCE)
-        gain[:3] = np.clip(gain[:3], exposure - limit, exposure + limit)
+        self._exposure, limit = float(gain[:3].mean()), np.log(WHITE_BALANCE)
+        gain[:3] = np.clip(gain[:3], self._exposure - limit, self._exposure + limit)
         return np.exp(gain)[:, None, None]
 
     def _compare(self, frame: np.ndarray, gain: np.ndarray) -> Comparison:
