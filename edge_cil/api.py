@@ -1,6 +1,7 @@
 """The public functions. Each imports its job only when called, so that a device never loads what it lacks."""
 
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from edge_cil.settings import PathLike
@@ -9,6 +10,7 @@ from edge_cil_runtime.errors import EdgeCilError, require
 from edge_cil_runtime.settings import LoadSettings
 
 if TYPE_CHECKING:
+    from edge_cil.backbone_choice import BackboneScore
     from edge_cil_runtime.model.exports import Export
     from edge_cil_runtime.model.manifest import Manifest
     from edge_cil_runtime.pipeline.streaming import StreamingModel
@@ -16,14 +18,14 @@ if TYPE_CHECKING:
 
 def train(
     model: PathLike,
-    data: PathLike,
+    data: PathLike | None = None,
     *,
     keep_photos: bool | None = None,
     reject_rate: float | None = None,
     restore: bool = False,
     **options: Any,
 ) -> None:
-    """Create a model, or add classes and images to one.
+    """Create a model, or add classes and images to one. With no data, train adapters from its kept photos.
 
     Args:
         model: The model's folder.
@@ -37,13 +39,17 @@ def train(
         >>> edge_cil.train("shop", "photos/", epochs=0)
     """
     from edge_cil.data.dataset import read_dataset
+    from edge_cil_runtime.model.store import Store
 
-    _check_paths(model=model, data=data)
-    dataset = read_dataset(data, "train")
+    _check_paths(model=model, data=data or "")
+    dataset = None if data is None else read_dataset(data, "train")
+    if data is None and not Store(model).exists():
+        raise EdgeCilError(f"there is no model in {model}; to create one, give DATA too")
     trainer = require("edge_cil.training.train", "train").Trainer(
         model, options, keep_photos=keep_photos, reject_rate=reject_rate
     )
-    if trainer.learn(dataset, os.path.realpath(data), restore) and trainer.store.exports.exists():
+    changed = trainer.learn_adapters() if data is None else trainer.learn(dataset, os.path.realpath(data), restore)
+    if changed and trainer.store.exports.exists():
         require("edge_cil.exporting", "train").recheck_exports(model, dataset)
 
 
@@ -78,13 +84,16 @@ def export(
     return exporting.export(model, data, out, ExportSettings(**options), with_photos, replace)
 
 
-def rebuild(model: PathLike, backbone: str | None = None, skip_missing: bool = False) -> "Manifest":
+def rebuild(
+    model: PathLike, backbone: str | None = None, skip_missing: bool = False, size: int | None = None
+) -> "Manifest":
     """Embed a model's kept photos again, as one revision that can be undone.
 
     Args:
         model: The model's folder.
         backbone: Move to this backbone, given as a timm name or a folder. That needs the `train` extra.
         skip_missing: Move even if some photos are not kept, and leave those out.
+        size: The side of that backbone's input, in pixels.
 
     Returns:
         The new revision.
@@ -95,7 +104,27 @@ def rebuild(model: PathLike, backbone: str | None = None, skip_missing: bool = F
     from edge_cil import rebuilding
 
     _check_paths(model=model, backbone=backbone or "")
-    return rebuilding.rebuild(model, backbone and os.fspath(backbone), skip_missing)
+    return rebuilding.rebuild(model, backbone and os.fspath(backbone), skip_missing, size)
+
+
+def backbones(photos: PathLike, candidates: Sequence[tuple[str, int | None]] = ()) -> list["BackboneScore"]:
+    """Compare the accuracy, latency and size of a few backbones on your own photos.
+
+    Args:
+        photos: A model that keeps its photos, or images in any form that `train` takes.
+        candidates: Backbones with their input sizes, to try instead of the short list.
+
+    Returns:
+        A score for each backbone. One of them is `recommended`.
+
+    Example:
+        >>> best = next(one for one in edge_cil.backbones("shop") if one.recommended)
+        >>> edge_cil.rebuild("shop", best.backbone, size=best.size)
+    """
+    from edge_cil import backbone_choice
+
+    _check_paths(photos=photos)
+    return backbone_choice.compare(photos, candidates)
 
 
 def load(model: PathLike, **options: Any) -> "StreamingModel":

@@ -55,7 +55,7 @@ def export(
     if destination is not store and not replace:
         check_nothing_is_lost(store, destination)
     own = choose_samples(Draft(store, manifest), manifest.network.preprocessing)
-    samples = _sample(read_dataset(data, "train"), manifest.network.preprocessing) if data else own
+    samples = load_samples(read_dataset(data, "train"), manifest.network.preprocessing) if data else own
     existing = read_exports(store, manifest.network)
     portable = existing.get("tensorrt")
     layernorm = settings.layernorm or (portable.layernorm if portable else "refit")
@@ -91,7 +91,7 @@ def export(
     return exports
 
 
-def recheck_exports(folder: PathLike, dataset: Dataset) -> None:
+def recheck_exports(folder: PathLike, dataset: Dataset | None) -> None:
     """After training, check each graph on the new images and adapters, and export again any that now fails."""
     store = Store(folder)
     manifest = store.manifest()
@@ -100,7 +100,7 @@ def recheck_exports(folder: PathLike, dataset: Dataset) -> None:
     if not checkable:
         return
     own = choose_samples(Draft(store, manifest), manifest.network.preprocessing)
-    exporter = open_exporter(store, _sample(dataset, manifest.network.preprocessing), own)
+    exporter = open_exporter(store, load_samples(dataset, manifest.network.preprocessing) if dataset else own, own)
     for one in checkable:
         try:
             checked = exporter.check(Graph(manifest.network, one, store.exports, store.cache))
@@ -138,18 +138,22 @@ def _targets(settings: ExportSettings) -> list[str]:
     return [name for name in offering if is_installed(name)] or offering[:1]
 
 
+def kept_images(draft: Draft) -> dict[str, Sequence[Path]]:
+    """Return the files of each class's kept photos."""
+    kept, path = draft.kept_ids(), draft.store.kept.path
+    return {one.name: list(map(path, sorted(kept.intersection(one.photos)))) for one in draft.log.all_classes()}
+
+
 def choose_samples(draft: Draft, preprocessing: Preprocessing) -> list["Sample"]:
     """Choose among the kept photos. For a class that has none, use the training images if they are still there."""
-    kept = draft.kept_ids()
-    classes = {one.name: sorted(kept.intersection(one.photos)) for one in draft.log.all_classes()}
-    images: dict[str, Sequence[Path]] = {name: list(map(draft.store.kept.path, ids)) for name, ids in classes.items()}
-    for source in () if all(classes.values()) else draft.manifest.sources:
+    images = kept_images(draft)
+    for source in () if all(images.values()) else draft.manifest.sources:
         with suppress(EdgeCilError):  # it has been moved or deleted
             for folder, paths in read_dataset(source, "train").items():
                 if (name := admit(draft.log, folder, ()).name) in images:  # it may be renamed or forgotten
                     images[name] = images[name] or paths
     samples = []
-    for name, path in _choose(images):
+    for name, path in choose_images(images):
         try:
             samples.append((name, load_pixels(path, preprocessing)))
         except EdgeCilError as error:
@@ -157,18 +161,20 @@ def choose_samples(draft: Draft, preprocessing: Preprocessing) -> list["Sample"]
     return samples
 
 
-def _sample(dataset: Mapping[str, Sequence[Path]], preprocessing: Preprocessing) -> list["Sample"]:
-    return [(name, load_pixels(path, preprocessing)) for name, path in _choose(dataset)]
+def load_samples(
+    dataset: Mapping[str, Sequence[Path]], preprocessing: Preprocessing, most: int = SAMPLES
+) -> list["Sample"]:
+    return [(name, load_pixels(path, preprocessing)) for name, path in choose_images(dataset, most)]
 
 
-def _choose(dataset: Mapping[str, Sequence[Path]]) -> list[tuple[str, Path]]:
+def choose_images(dataset: Mapping[str, Sequence[Path]], most: int = SAMPLES) -> list[tuple[str, Path]]:
     """Take images from all classes in turn. Every run makes the same choice."""
     chooser = random.Random(0)
     classes = [
-        [(name, path) for path in chooser.sample(paths, min(len(paths), SAMPLES))] for name, paths in dataset.items()
+        [(name, path) for path in chooser.sample(paths, min(len(paths), most))] for name, paths in dataset.items()
     ]
     chooser.shuffle(classes)
-    chosen = list(islice(filter(None, chain.from_iterable(zip_longest(*classes))), SAMPLES))
+    chosen = list(islice(filter(None, chain.from_iterable(zip_longest(*classes))), most))
     chooser.shuffle(chosen)
     return chosen
 

@@ -23,16 +23,18 @@ from edge_cil_runtime.teach.transfer import install
 log = logging.getLogger("edge_cil")
 
 
-def rebuild(folder: str | os.PathLike[str], backbone: str | None, skip_missing: bool) -> Manifest:
+def rebuild(folder: str | os.PathLike[str], backbone: str | None, skip_missing: bool, size: int | None) -> Manifest:
+    if size and not backbone:
+        raise EdgeCilError("--size needs --backbone too")
     with open_editor(folder) as editor:
         old = editor.read()
-        if backbone is None or backbone == old.manifest.network.backbone.name:
+        if backbone is None or (backbone == old.manifest.network.backbone.name and not size):
             return editor.embed_again()
         _check_photos_are_kept(old, skip_missing)
         # The new model is completed elsewhere, so a running camera switches once, to a model that is ready.
         with scratch_folder(editor.store.folder) as temporary:
             trainer = require("edge_cil.training.train", "train").Trainer(
-                temporary, _options(old.manifest, backbone), keep_photos=False
+                temporary, {**_options(old.manifest), "backbone": backbone, "size": size}, keep_photos=False
             )
             if trainer.network == old.manifest.network:
                 return editor.embed_again()
@@ -42,7 +44,8 @@ def rebuild(folder: str | os.PathLike[str], backbone: str | None, skip_missing: 
                 _export_like(old, new.store)
                 manifest = install(new, editor.store, f"rebuild on {trainer.network.backbone.name}")
         if old.manifest.tasks or old.manifest.first_adapter:
-            log.info("the adapters fitted the old backbone only, so every class is now answered by the first pass")
+            command = old.store.command("train")
+            log.info("the adapters fitted the old backbone only; to train new ones where they help, run: %s", command)
         return manifest
 
 
@@ -59,10 +62,9 @@ def _check_photos_are_kept(old: Draft, skip_missing: bool) -> None:
         )
 
 
-def _options(manifest: Manifest, backbone: str) -> dict[str, Any]:
+def _options(manifest: Manifest) -> dict[str, Any]:
     network = manifest.network
     return {
-        "backbone": backbone,
         "method": manifest.method,
         "tuning": network.tuning,
         "rank": network.rank,

@@ -15,6 +15,7 @@ from edge_cil.benchmark.protocol import FileKeys
 from edge_cil.corruptions import corrupted_picture, parse_corruption
 from edge_cil.training.loader import pixel_batches
 from edge_cil.training.settings import TrainSettings
+from edge_cil.training.trial import Trial
 from edge_cil.training.worker import Advance, Identity, Worker
 from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.errors import EdgeCilError
@@ -27,7 +28,14 @@ from edge_cil_runtime.threads import batched
 
 SHARD = 4096  # images in one cache file; a stopped run loses at most this many
 KEPT_PICTURES = 10_000  # decoded test pictures that are kept for the next adapter, which is 1.5 GB at 224 px
-NOT_OF_AN_ADAPTER = {"tasks", "method", "backbone", "first_adapter", "blocks"}  # the network's key covers blocks
+NOT_OF_AN_ADAPTER = {
+    "tasks",
+    "method",
+    "backbone",
+    "first_adapter",
+    "blocks",
+    "trial",
+}  # the network's key covers blocks
 
 
 def key_of(*parts: object) -> str:
@@ -92,7 +100,13 @@ class CachedWorker(Worker):
         return self._fill(self._embeddings("test", adapter, corruption), paths, compute, advance)
 
     def train(
-        self, paths: Sequence[Path], labels: Sequence[int], settings: TrainSettings, seed: int, advance: Advance
+        self,
+        paths: Sequence[Path],
+        labels: Sequence[int],
+        means: np.ndarray | None,
+        settings: TrainSettings,
+        seed: int,
+        advance: Advance,
     ) -> np.ndarray:
         recipe = {name: value for name, value in asdict(settings).items() if name not in NOT_OF_AN_ADAPTER}
         key = key_of(self.network.digest(), recipe, seed, [self.keys[path] for path in paths], labels)
@@ -100,8 +114,17 @@ class CachedWorker(Worker):
         if key in cache.rows:
             advance(settings.epochs * len(paths))
         else:
-            cache.put([key], super().train(paths, labels, settings, seed, advance)[None])
+            cache.put([key], super().train(paths, labels, means, settings, seed, advance)[None])
         return cache.rows[key]
+
+    def try_adapter(self, paths: Sequence[Path], labels: np.ndarray, seed: int, advance: Advance) -> Trial:
+        key = key_of(self.network.digest(), seed, [self.keys[path] for path in paths], labels.tolist())
+        cache = self._cache("trials", key)
+        if key not in cache.rows:
+            first, is_promising = super().try_adapter(paths, labels, seed, lambda _: None)
+            self._embeddings("train", None).put([self.keys[path] for path in paths], first)
+            cache.put([key], np.array([[is_promising]]))
+        return Trial(self.embed(paths, None, advance), bool(cache.rows[key][0]))
 
     def _embeddings(self, kind: str, adapter: np.ndarray | None, corruption: str | None = None) -> ArrayCache:
         """The frozen backbone's embeddings do not depend on the adapters, so every method shares them."""

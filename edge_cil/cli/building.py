@@ -1,11 +1,13 @@
-"""The commands that create, export and rebuild a model."""
+"""The commands that create, export and rebuild a model, and that choose its backbone."""
 
+import re
+import shlex
 from typing import Any
 
 import click
 
 import edge_cil
-from edge_cil.cli.options import model_argument, settings_options
+from edge_cil.cli.options import json_option, model_argument, print_json, print_table, settings_options
 from edge_cil.cli.teaching import keep_photos_option, reject_rate_option, restore_option, with_photos_option
 from edge_cil.training.settings import TrainSettings
 from edge_cil_export.settings import ExportSettings
@@ -13,16 +15,18 @@ from edge_cil_export.settings import ExportSettings
 
 @click.command()
 @model_argument
-@click.argument("data", type=click.Path())
+@click.argument("data", type=click.Path(), required=False)
 @keep_photos_option
 @reject_rate_option
 @restore_option
 @settings_options(TrainSettings, "options")
-def train(model: str, data: str, options: dict[str, Any], **choices: Any) -> None:
+def train(model: str, data: str | None, options: dict[str, Any], **choices: Any) -> None:
     """Create MODEL, or add DATA's classes and images to it.
 
     DATA is a folder with a folder of images for each class, a folder that holds train/ and test/ of that form, or a
     CSV of path and label. A stopped run resumes when it is started again.
+
+    With no DATA, it trains adapters from the kept photos, for the classes that MODEL confuses.
     """
     from edge_cil_runtime.model.store import Store
 
@@ -60,7 +64,44 @@ def export(model: str, data: str | None, out: str | None, options: dict[str, Any
 @click.command()
 @model_argument
 @click.option("--backbone", metavar="NAME", help="Move to this backbone: a timm name, or a folder.")
+@click.option("--size", type=click.IntRange(32), help="The side of that backbone's input, in pixels.")
 @click.option("--skip-missing", is_flag=True, help="Move even if some photos are not kept, and leave those out.")
-def rebuild(model: str, backbone: str | None, skip_missing: bool) -> None:
+def rebuild(model: str, backbone: str | None, size: int | None, skip_missing: bool) -> None:
     """Embed the kept photos again, as one revision that can be undone. A running camera goes on meanwhile."""
-    click.echo(f"done: {edge_cil.rebuild(model, backbone, skip_missing).change}")
+    click.echo(f"done: {edge_cil.rebuild(model, backbone, skip_missing, size).change}")
+
+
+@click.command()
+@click.argument("photos", metavar="MODEL|DATA", type=click.Path())
+@click.option("--try", "names", metavar="NAME[@SIZE]", multiple=True, help="Try these instead of the short list.")
+@json_option
+def backbones(photos: str, names: tuple[str, ...], as_json: bool) -> None:
+    """Compare a few backbones on a model's kept photos or on DATA, and recommend one.
+
+    The accuracy is from cross-validation, and the latency is that of one pass on this machine.
+    """
+    from edge_cil_runtime.model.store import Store
+
+    matches = [(name, re.fullmatch(r"(.+)@([0-9]+)", name)) for name in names]
+    scores = edge_cil.backbones(
+        photos, [(sized[1], int(sized[2])) if sized else (name, None) for name, sized in matches]
+    )
+    if as_json:
+        return print_json([vars(one) for one in scores])
+    rows: list[list[object]] = [
+        [
+            one.backbone,
+            one.size,
+            one.accuracy,
+            one.latency_ms,
+            one.megabytes,
+            one.engine,
+            "yes" if one.tunable else "no",
+        ]
+        for one in scores
+    ]
+    print_table(["backbone", "px", "accuracy %", "ms", "MB", "engine", "adapters"], rows)
+    [best] = [one for one in scores if one.recommended]
+    command = ["rebuild", photos] if Store(photos).exists() else ["train", "MODEL", photos]
+    click.echo(f"\n{best.backbone} at {best.size} px is the fastest of the most accurate. To use it, run:")
+    click.echo(shlex.join(["edge-cil", *command, "--backbone", best.backbone, "--size", str(best.size)]))

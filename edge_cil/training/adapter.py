@@ -1,4 +1,4 @@
-"""Train one task's adapter with DPTA's centre-adapt loss."""
+"""Train one task's adapter."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,19 +8,19 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from edge_cil.training import ranks
-from edge_cil.training.loader import augmented_steps
+from edge_cil.training.loader import Step, augmented_steps
+from edge_cil.training.losses import CentreAdaptLoss, Loss, PrototypeLoss
 from edge_cil.training.settings import TrainSettings
 from edge_cil_runtime.backends import cpu_name
-from edge_cil_runtime.classify.heads import unit
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.manifest import Network
 from edge_cil_runtime.network.base import FrozenBackbone
 
-COSINE_SCALE = 16
+WARM_UP = 0.1  # the fraction of the steps in which AdamW's learning rate rises
+DOWN_RATE = 0.1
 SSF_DEVIATION = 0.02
 
 
@@ -39,54 +39,90 @@ def train_adapter(
     norms: np.ndarray,
     paths: Sequence[Path],
     labels: Sequence[int],
+    means: np.ndarray | None,
     settings: TrainSettings,
     seed: int,
     advance: Callable[[int], None],
 ) -> np.ndarray:
-    """Return the trained adapter. `advance` is called with the number of images in each finished step."""
-    device, width, classes = backbone.mean.device, backbone.network.embedding_width, max(labels) + 1
+    """Return an adapter that is trained on random crops of the images. The other arguments are `optimise`'s."""
+    stored = torch.tensor(norms, device=backbone.mean.device)
+    steps = augmented_steps(paths, labels, backbone.network.preprocessing, settings, seed)
+    return optimise(
+        backbone,
+        lambda pixels, adapter: backbone(pixels, stored, adapter),
+        steps,
+        labels,
+        means,
+        settings,
+        seed,
+        advance,
+    )
+
+
+def optimise(
+    backbone: FrozenBackbone,
+    embed: Callable[[Tensor, Tensor], Tensor],
+    steps: Iterable[Step],
+    labels: Sequence[int],
+    means: np.ndarray | None,
+    settings: TrainSettings,
+    seed: int,
+    advance: Callable[[int], None],
+) -> np.ndarray:
+    """Return a trained adapter.
+
+    `embed` takes a step's inputs and an adapter. `means` are the frozen backbone's class means, which only the
+    head "prototypes" needs. `advance` is called with the number of images in each finished step.
+    """
+    device, network = backbone.mean.device, backbone.network
     torch.manual_seed(seed)
-    adapter = nn.Parameter(new_adapter(backbone.network).to(device))
-    head = nn.Linear(width, classes).to(device)
-    # The centres are random codes that move slowly, not the class means. They and the head are not kept.
-    centres = nn.Parameter(torch.randn(classes, width).to(device))
-    optimizer = _optimizer([adapter, *head.parameters()], settings)
-    centre_optimizer = torch.optim.RAdam([centres], settings.centre_lr)
-    stored = torch.tensor(norms, device=device)
+    rates = _relative_rates(network, settings).to(device)
+    unscaled = nn.Parameter(new_adapter(network).to(device) / rates)
+    loss: Loss = (
+        CentreAdaptLoss(max(labels) + 1, network.embedding_width, settings, device)
+        if means is None
+        else PrototypeLoss(means, device)
+    )
+    optimizers = [_optimizer([unscaled, *loss.head], settings)]
+    optimizers += [torch.optim.RAdam([centres], settings.centre_lr) for centres in loss.centres]
     gradients = []
-    for parameter in (adapter, centres, *head.parameters()):
+    for parameter in (unscaled, *loss.centres, *loss.head):
         parameter.grad = torch.zeros_like(parameter)
         gradients.append(parameter.grad)
-
-    def summed_loss(pixels: Tensor, targets: Tensor) -> Tensor:
-        with mixed_precision(device):
-            features = backbone(pixels, stored, adapter[None]).float()
-        # The two halves of the centre loss: one moves the features, and the other moves the centres.
-        feature_loss = (features - centres.detach()[targets]).square().sum()
-        centre_loss = (features.detach() - centres[targets]).square().sum()
-        loss = settings.centre_weight * feature_loss + centre_loss
-        if settings.head == "none":
-            return loss
-        logits = head(features) if settings.head == "linear" else COSINE_SCALE * unit(features) @ unit(head.weight).T
-        return loss + F.cross_entropy(logits, targets, reduction="sum")
+    total = settings.epochs * math.ceil(len(labels) / settings.batch_size)
 
     torch.manual_seed(seed + ranks.RANK + 1)  # all ranks have the same initial weights, but their own dropout
     backbone.train()
     try:
-        for step in augmented_steps(paths, labels, backbone.network.preprocessing, settings, seed):
-            optimizer.param_groups[0]["lr"] = settings.lr * (1 + math.cos(math.pi * step.epoch / settings.epochs)) / 2
+        for number, step in enumerate(steps):
+            # RAdam warms up by itself, and the papers lower the rate once in each epoch.
+            done, warm = step.epoch / settings.epochs, 1.0
+            if settings.optimizer == "adamw":
+                done, warm = number / total, min(1, (number + 1) / (WARM_UP * total))
+            optimizers[0].param_groups[0]["lr"] = settings.lr * warm * (1 + math.cos(math.pi * done)) / 2
+            features = torch.zeros(0, network.embedding_width, device=device, requires_grad=True)
             if len(step.targets):
-                (summed_loss(step.pixels.to(device), step.targets.to(device)) / step.size).backward()
+                with mixed_precision(device):
+                    features = embed(step.inputs.to(device), (rates * unscaled)[None]).float()
+            loss.backward(features, step.targets.to(device), step.size)
             ranks.add_up(gradients)
-            for one in (optimizer, centre_optimizer):
-                one.step()
-                one.zero_grad(set_to_none=False)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=False)
             advance(step.size)
     finally:
         backbone.eval()
-    if not adapter.isfinite().all():
+    if not unscaled.isfinite().all():
         raise EdgeCilError(f"training diverged; try a learning rate below {settings.lr}")
-    return adapter.detach().cpu().numpy()
+    return (rates * unscaled).detach().cpu().numpy()
+
+
+def _relative_rates(network: Network, settings: TrainSettings) -> Tensor:
+    """Return the learning rate of each of an adapter's rows. At AdamW's full rate, the down projection's ReLUs die."""
+    rates = torch.ones(network.adapter_shape[1], 1)
+    if (settings.optimizer, network.tuning) == ("adamw", "adapter"):
+        rates[: network.rank] = rates[-1] = DOWN_RATE
+    return rates
 
 
 @torch.inference_mode()
@@ -118,4 +154,6 @@ def has_bf16(device: str) -> bool:
 def _optimizer(parameters: list[nn.Parameter], settings: TrainSettings) -> torch.optim.Optimizer:
     if settings.optimizer == "sgd":
         return torch.optim.SGD(parameters, settings.lr, momentum=0.9, weight_decay=settings.weight_decay)
+    if settings.optimizer == "adamw":
+        return torch.optim.AdamW(parameters, settings.lr, weight_decay=settings.weight_decay)
     return torch.optim.RAdam(parameters, settings.lr, weight_decay=settings.weight_decay, decoupled_weight_decay=True)

@@ -41,7 +41,8 @@ class Pretrained:
         self._check_it_can_hold(settings)
         if settings.preprocessing == "papers":
             preprocessing = Preprocessing(size=preprocessing.size, mean=(0, 0, 0), std=(1, 1, 1), crop=0.875)
-        blocks = settings.blocks or (math.ceil(2 * backbone.depth / 3) if cascade else backbone.depth)
+        # A ConvNeXt's early blocks have so many positions that their adapters would slow down every pass.
+        blocks = settings.blocks or (math.ceil(2 * backbone.depth / 3) if cascade and backbone.timm else backbone.depth)
         return Network(
             backbone=backbone,
             preprocessing=preprocessing,
@@ -49,8 +50,9 @@ class Pretrained:
             rank=settings.rank,
             blocks=min(blocks, backbone.depth) if backbone.is_tunable else 0,
             patch_blocks=self.patch_blocks,
-            # The published methods use the last features alone. Those of small convolutional networks are the weakest.
-            mean_patch=(1 if backbone.is_tunable else 2) if cascade else 0,
+            # The published methods use the last features alone, and several patch blocks would be too wide to add.
+            # Small convolutional networks gain most from their middle.
+            mean_patch=(1 if backbone.is_tunable else 2) if cascade and len(self.patch_blocks) < 2 else 0,
         )
 
     def _check_it_can_hold(self, settings: TrainSettings) -> None:

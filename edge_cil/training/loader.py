@@ -25,7 +25,7 @@ WORKERS = min(cores(), 8)
 class Step:
     epoch: int
     size: int  # of the batch, over all ranks
-    pixels: Tensor  # this rank's part of the batch, which may be empty
+    inputs: Tensor  # this rank's part of the batch, which may be empty
     targets: Tensor
 
 
@@ -50,29 +50,33 @@ def augmented_steps(
             _crop_and_flip(
                 decode(paths[index], preprocessing),
                 preprocessing,
-                settings.min_crop,
+                settings,
                 np.random.default_rng((seed, epoch, 1, index)),
             )
             for index in own
         ]
-        return Step(epoch, len(batch), torch.from_numpy(np.array(pictures)), torch.tensor([labels[i] for i in own]))
+        return Step(
+            epoch, len(batch), torch.from_numpy(np.array(pictures)), torch.tensor([labels[i] for i in own]).long()
+        )
 
-    plan = (
-        (epoch, batch)
-        for epoch in range(settings.epochs)
-        for batch in batched(np.random.default_rng((seed, epoch)).permutation(len(paths)).tolist(), settings.batch_size)
-    )
-    return ordered_map(load, plan, WORKERS, WORKERS)
+    return ordered_map(load, shuffled_batches(len(paths), settings, seed), WORKERS, WORKERS)
+
+
+def shuffled_batches(count: int, settings: TrainSettings, seed: int) -> Iterator[tuple[int, list[int]]]:
+    """Yield each step's epoch, with the indices of its images."""
+    for epoch in range(settings.epochs):
+        for batch in batched(np.random.default_rng((seed, epoch)).permutation(count).tolist(), settings.batch_size):
+            yield epoch, batch
 
 
 def _crop_and_flip(
-    image: Image.Image, preprocessing: Preprocessing, min_area: float, random: np.random.Generator
+    image: Image.Image, preprocessing: Preprocessing, settings: TrainSettings, random: np.random.Generator
 ) -> np.ndarray:
-    area, aspect = random.uniform(min_area, 1), math.exp(random.uniform(math.log(3 / 4), math.log(4 / 3)))
+    area, aspect = random.uniform(settings.min_crop, 1), math.exp(random.uniform(math.log(3 / 4), math.log(4 / 3)))
     if preprocessing.crop:  # a centre crop keeps the proportions, whereas a whole frame is squeezed into a square
         aspect *= image.height / image.width
     width, height = image.width * min(1, math.sqrt(area * aspect)), image.height * min(1, math.sqrt(area / aspect))
     left, top = random.uniform(0, image.width - width), random.uniform(0, image.height - height)
     box = (left, top, min(left + width, image.width), min(top + height, image.height))
     pixels = np.asarray(image.resize((preprocessing.size,) * 2, Image.Resampling.BILINEAR, box))
-    return pixels[:, ::-1] if random.random() < 0.5 else pixels
+    return pixels[:, ::-1] if settings.flip and random.random() < 0.5 else pixels

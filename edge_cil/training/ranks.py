@@ -4,6 +4,7 @@ import atexit
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ Item = TypeVar("Item")
 RANK, COUNT = (
     (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if "TORCHELASTIC_RUN_ID" in os.environ else (0, 1)
 )
+_alone = ContextVar("alone", default=False)
 
 
 @cache
@@ -53,6 +55,16 @@ def ordering(order: object) -> Iterator[None]:
         atexit.register(_stop_other_ranks)
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """Train on this rank only: `add_up` waits for no other."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
+
+
 def orders() -> Iterator[Any]:
     """On the other ranks, yield each job that rank 0 sends, until it exits."""
     return iter(lambda: _broadcast(None), None)
@@ -75,7 +87,7 @@ def gather(results: list[Item]) -> list[Item]:
 
 def add_up(tensors: Sequence[Tensor]) -> None:
     """Replace each tensor with its sum over the ranks, in one message."""
-    if COUNT == 1:
+    if COUNT == 1 or _alone.get():
         return
     flat = torch.cat([tensor.flatten() for tensor in tensors])
     with _reporting_lost_ranks():

@@ -30,21 +30,25 @@ class TrainSettings(Settings):
         None, "The blocks of a ViT that give patch features, such as 4,6,8.  [default: one, at two thirds]"
     )
     rank: int = setting(16, "The width of a new model's adapters, or the number of its prompts.", least=1)
-    blocks: int | None = setting(None, "Adapt only this many last blocks.  [default: two thirds]", least=1)
+    blocks: int | None = setting(
+        None, "Adapt only this many last blocks.  [default: all; two thirds of a ConvNeXt]", least=1
+    )
     tuning: Tuning = setting("adapter", "What a new model trains for each task.")
     preprocessing: Literal["whole", "papers"] = setting("whole", "Use the whole frame, or the papers' centre crop.")
     first_adapter: bool = setting(False, "Run a new model's first pass through its first task's adapter.")
-    epochs: int = setting(10, "Passes over a task's images; 0 trains no adapter.", least=0)
-    batch_size: int = setting(16, "Images in a training step.", least=1)
-    head: Literal["linear", "cosine", "none"] = setting(
-        "linear", "The temporary head that trains an adapter; none uses only the centre loss."
+    epochs: int = setting(6, "Passes over a task's images; 0 trains no adapter.", least=0)
+    trial: bool = setting(True, "Train an adapter only if a quick trial shows that it helps. --epochs turns this off.")
+    batch_size: int = setting(8, "Images in a training step.", least=1)
+    head: Literal["prototypes", "linear", "cosine", "none"] = setting(
+        "prototypes", "The temporary head that trains an adapter. The last three have the centre loss; none only that."
     )
-    optimizer: Literal["radam", "sgd"] = setting("radam", "The adapter's optimiser.")
+    optimizer: Literal["adamw", "radam", "sgd"] = setting("adamw", "The adapter's optimiser.")
     lr: float = setting(0.03, "The learning rate, which decays along a cosine.", least=0)
     weight_decay: float = setting(5e-3, "The weight decay.", least=0)
     centre_weight: float = setting(1e-3, "The weight of the centre loss.", least=0)
     centre_lr: float = setting(1e-2, "The learning rate of the class centres.", least=0)
-    min_crop: float = setting(0.05, "The smallest fraction of an image that a random crop shows.", least=0.001, most=1)
+    min_crop: float = setting(0.5, "The smallest fraction of an image that a random crop shows.", least=0.001, most=1)
+    flip: bool = setting(False, "Mirror half of the training images.")
     seed: int = setting(0, "Seeds the adapters and the augmentation.", least=0, most=2**31)
 
     def __post_init__(self) -> None:
@@ -62,7 +66,7 @@ class TrainSettings(Settings):
 
 
 # The published methods do not follow the defaults above, which are the cascade's.
-_PAPERS = {"blocks": None, "rank": 16, "epochs": 20, "min_crop": 0.05}
+_PAPERS = {"blocks": None, "rank": 16, "epochs": 20, "min_crop": 0.05, "flip": True}
 _DPTA = {  # its recipe for VTAB, the smallest of its data sets
     **_PAPERS,
     **{"first_adapter": False, "head": "linear", "centre_weight": 1e-3, "centre_lr": 1e-2},
@@ -79,13 +83,15 @@ RECIPES: dict[str, Mapping[str, Any]] = {
     "plastic": _FIRST_TASK_ONLY,
     "ranpac": _FIRST_TASK_ONLY,
 }
+_SGD = {"optimizer": "sgd", "lr": 0.01, "weight_decay": 5e-4, "trial": False}
 TUNING_RECIPES: dict[str, Mapping[str, Any]] = {
-    "vpt": {"rank": 5, "optimizer": "sgd", "lr": 0.01, "weight_decay": 5e-4},
-    "ssf": {"optimizer": "sgd", "lr": 0.01, "weight_decay": 5e-4},
+    "vpt": {**_SGD, "rank": 5},
+    "ssf": _SGD,
 }
 
 
 def resolve_settings(options: Mapping[str, Any], preset: Mapping[str, Any] | None = None) -> TrainSettings:
     """Combine the defaults, the method's recipe, a preset, the tuning's recipe and `options`. The later ones win."""
     method, tuning = options.get("method", TrainSettings.method), options.get("tuning", TrainSettings.tuning)
-    return TrainSettings(**{**RECIPES.get(method, {}), **(preset or {}), **TUNING_RECIPES.get(tuning, {}), **options})
+    recipe = {"trial": "epochs" not in options, **RECIPES.get(method, {}), **(preset or {})}
+    return TrainSettings(**{**recipe, **TUNING_RECIPES.get(tuning, {}), **options})

@@ -4,9 +4,9 @@ import logging
 import math
 import os
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,16 @@ import numpy as np
 
 from edge_cil.console import progress
 from edge_cil.data.dataset import Dataset
+from edge_cil.training.adapting import STEP_COST, Learned, adapt_if_it_helps, confused_groups, train_on
 from edge_cil.training.backbone import Pretrained, load_pretrained
 from edge_cil.training.settings import CLASSES_PER_TASK, TrainSettings, resolve_settings
 from edge_cil.training.worker import Advance, Identity, Worker, join_ranks
+from edge_cil_runtime.classify.classifier import LOSS_RATIO
+from edge_cil_runtime.classify.fitting import fit_head
 from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.manifest import Manifest, Network
+from edge_cil_runtime.model.names import name_some
 from edge_cil_runtime.model.photos import Photos, format_1_photo_id
 from edge_cil_runtime.model.records import as_text
 from edge_cil_runtime.model.store import Arrays, Store
@@ -30,7 +34,6 @@ from edge_cil_runtime.teach.intake import jpeg_of_file
 
 log = logging.getLogger("edge_cil")
 
-STEP_COST = 2.2  # the cost of training on an image, in forward passes; it estimates the time left
 MOST_SAVES = 10  # with no adapters, a task is only a point to resume from, and each save refits all classes
 
 
@@ -107,6 +110,60 @@ class Trainer:
                 log.info("%s is saved: %d classes", which, len(task))
         return True
 
+    def learn_adapters(self) -> bool:
+        """Train adapters from the kept photos, for the classes that are confused. Return whether any was added."""
+        groups, added = self._confused_classes(), 0
+        work = sum(len(ids) for group in groups for ids in group.values()) * (2 + STEP_COST * self.settings.epochs)
+        with progress("training", work) as advance:
+            for group in groups:
+                paths = [self.store.kept.path(id_) for ids in group.values() for id_ in ids]
+                learned = adapt_if_it_helps(
+                    self.worker, paths, _labels(group), self._first_adapter(), self.settings, self._seed(group), advance
+                )
+                if learned.adapter and learned.adapter[LOSS_RATIO] < 1:
+                    self._give_adapter(group, learned)
+                    added += 1
+                    log.info("an adapter is saved for %s", name_some(list(group)))
+        if not added:
+            log.info("no adapter would help %s, so it stays as it is", self.store.folder)
+        return added > 0
+
+    def _confused_classes(self) -> list[dict[str, list[str]]]:
+        """Return groups of classes that no adapter helps yet, with the ids of their kept photos."""
+        draft = self._draft()
+        manifest, entries, kept = draft.manifest, draft.entries(), draft.kept_ids()
+        if not self.network.blocks:
+            raise EdgeCilError(
+                f"{self.network.backbone.limitation}; to compare some, run: {self.store.command('backbones')}"
+            )
+        if manifest.method != "cascade":
+            raise EdgeCilError(
+                f"only the cascade can train adapters later, and this model's method is {manifest.method}"
+            )
+        if not kept:
+            command = self.store.command("train", "DATA", "--keep-photos")
+            raise EdgeCilError(f"{self.store.folder} keeps no photos to train on; to give it some, run: {command}")
+        ids = [[id_ for id_ in draft.photos(one).ids if id_ in kept and self.store.kept.read(id_)] for one in entries]
+        helped = {task.adapter for task in manifest.tasks if task.helps}
+        eligible = np.array([len(own) > 1 and one.adapter not in helped for one, own in zip(entries, ids, strict=True)])
+        if eligible.sum() < 2 or not self.settings.epochs:
+            return []
+        groups = confused_groups(fit_head([draft.photos(one).raw for one in entries], whiten=True), eligible)
+        return [{entries[label].name: ids[label] for label in group} for group in groups]
+
+    def _give_adapter(self, group: Mapping[str, Sequence[str]], learned: Learned) -> None:
+        assert learned.adapter is not None and learned.adapted is not None
+        adapted = dict(zip(chain(*group.values()), learned.adapted, strict=True))
+        absent = np.full_like(learned.adapted[0], np.nan)
+        with self.store.locked():
+            draft = self._draft()
+            digest = draft.stage(learned.adapter)
+            for entry in filter(None, map(draft.find, group)):  # someone may have changed the classes meanwhile
+                photos = draft.photos(entry)
+                rows = np.stack([adapted.get(id_, absent) for id_ in photos.ids])
+                draft.set_adapter(entry.name, replace(photos, adapted=rows), digest)
+            self._commit(draft, None, f"train an adapter for {len(group)} classes")
+
     def _sort_out(
         self, scanned: Mapping[str, Mapping[Path, Identity]], source: str | None
     ) -> tuple[dict[str, Images], dict[str, Images]]:
@@ -159,18 +216,21 @@ class Trainer:
     def _learn_task(
         self, classes: dict[str, Images], pending: Sequence[tuple[str, ...]], source: str | None, advance: Advance
     ) -> None:
-        adapter = None
-        if self._tunes(list(classes)):
-            paths = [example.path for images in classes.values() for example in images.values()]
-            labels = [label for label, images in enumerate(classes.values()) for _ in images]
-            seed = zlib.crc32("\n".join(classes).encode(), self.settings.seed)  # the same after a resume
-            adapter = self.worker.train(paths, labels, self.settings, seed, lambda images: advance(STEP_COST * images))
-        first = self._first_adapter() if self._base or not self.settings.first_adapter else adapter
-        own = adapter if self.settings.method in ("cascade", "dpta") else None
-        photos = self._embed(classes, first, own, advance)
+        paths, labels = _paths(classes), _labels(classes)
+        first, own, tunes = self._first_adapter(), None, self._tunes(list(classes))
+        gives_first = self.settings.first_adapter and not self._base
+        if tunes and self.settings.method == "cascade" and not gives_first:
+            learned = adapt_if_it_helps(self.worker, paths, labels, first, self.settings, self._seed(classes), advance)
+        else:
+            if tunes:
+                adapter = train_on(self.worker, paths, labels, self.settings, self._seed(classes), advance)
+                first = adapter if gives_first else first
+                own = adapter if self.settings.method in ("cascade", "dpta") else None
+            learned = self._embed(paths, first, own, advance)
+        photos = _by_class(classes, learned)
         with self.store.locked():
             draft = self._draft() if self._base else self._first_draft(first)
-            digest = None if own is None else draft.stage({"adapter": own})
+            digest = draft.stage(learned.adapter) if learned.adapter else None
             for name in classes:
                 self._add(draft, name, classes[name], photos[name], digest)
             draft.update(pending=tuple(pending))
@@ -181,7 +241,8 @@ class Trainer:
         for name, images in classes.items():
             digest = draft.entry(name).adapter
             own = draft.read(digest)["adapter"] if digest else None
-            photos[name] = self._embed({name: images}, first, own, advance)[name], digest
+            learned = self._embed(_paths({name: images}), first, own, advance)
+            photos[name] = _by_class({name: images}, learned)[name], digest
         with self.store.locked():
             draft = self._draft()
             for name, (embedded, digest) in photos.items():
@@ -199,19 +260,16 @@ class Trainer:
         draft.keep(filter(draft.lacks, images), lambda id_: jpeg_of_file(images[id_].path, self.network.preprocessing))
 
     def _embed(
-        self, classes: dict[str, Images], first: np.ndarray | None, own: np.ndarray | None, advance: Advance
-    ) -> dict[str, Photos]:
-        paths = [example.path for images in classes.values() for example in images.values()]
-        passes = [self.worker.embed(paths, first, advance)]
-        if own is not None:
-            passes.append(passes[0] if own is first else self.worker.embed(paths, own, advance))
-        bounds = pairwise(accumulate(map(len, classes.values()), initial=0))
-        return {
-            name: Photos.of(
-                list(images), [one.look for one in images.values()], *(embeddings[start:end] for embeddings in passes)
-            )
-            for (name, images), (start, end) in zip(classes.items(), bounds, strict=True)
-        }
+        self, paths: Sequence[Path], first: np.ndarray | None, own: np.ndarray | None, advance: Advance
+    ) -> Learned:
+        embedded = self.worker.embed(paths, first, advance)
+        if own is None:
+            return Learned(embedded)
+        return Learned(embedded, {"adapter": own}, embedded if own is first else self.worker.embed(paths, own, advance))
+
+    def _seed(self, names: Iterable[str]) -> int:
+        """It is the same after a resume."""
+        return zlib.crc32("\n".join(names).encode(), self.settings.seed)
 
     def _first_adapter(self) -> np.ndarray | None:
         return self.store.get(self._base.first_adapter)["adapter"] if self._base and self._base.first_adapter else None
@@ -260,6 +318,22 @@ def scan(dataset: Dataset, worker: Worker) -> dict[str, dict[Path, Identity]]:
     if errors:
         raise EdgeCilError("\n".join(errors))
     return classes
+
+
+def _paths(classes: Mapping[str, Images]) -> list[Path]:
+    return [example.path for images in classes.values() for example in images.values()]
+
+
+def _labels(classes: Mapping[str, Sized]) -> np.ndarray:
+    return np.repeat(np.arange(len(classes)), list(map(len, classes.values())))
+
+
+def _by_class(classes: Mapping[str, Images], learned: Learned) -> dict[str, Photos]:
+    labels, passes = _labels(classes), [one for one in (learned.first, learned.adapted) if one is not None]
+    return {
+        name: Photos.of(list(images), [one.look for one in images.values()], *(one[labels == label] for one in passes))
+        for label, (name, images) in enumerate(classes.items())
+    }
 
 
 def _by_id(identities: Mapping[Path, Identity], id_of: Callable[[Path, Identity], str]) -> Images:

@@ -10,6 +10,7 @@ from edge_cil.training import ranks
 from edge_cil.training.adapter import embed_batches, train_adapter
 from edge_cil.training.loader import WORKERS, plain_batches
 from edge_cil.training.settings import TrainSettings
+from edge_cil.training.trial import Trial, try_adapter
 from edge_cil_runtime.classify.looks import look_of
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.manifest import Network
@@ -58,10 +59,20 @@ class Worker:
             return np.concatenate(ranks.gather(own))
 
     def train(
-        self, paths: Sequence[Path], labels: Sequence[int], settings: TrainSettings, seed: int, advance: Advance
+        self,
+        paths: Sequence[Path],
+        labels: Sequence[int],
+        means: np.ndarray | None,
+        settings: TrainSettings,
+        seed: int,
+        advance: Advance,
     ) -> np.ndarray:
-        with ranks.ordering(("train", paths, labels, settings, seed)):
-            return train_adapter(self.backbone, self.norms, paths, labels, settings, seed, advance)
+        with ranks.ordering(("train", paths, labels, means, settings, seed)):
+            return train_adapter(self.backbone, self.norms, paths, labels, means, settings, seed, advance)
+
+    def try_adapter(self, paths: Sequence[Path], labels: np.ndarray, seed: int, advance: Advance) -> Trial:
+        batches = plain_batches(paths, self.network.preprocessing)
+        return try_adapter(self.backbone, self.norms, batches, labels, seed, advance)
 
     def embed_here(
         self, batches: Iterable[np.ndarray], adapter: np.ndarray | None, advance: Advance

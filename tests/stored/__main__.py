@@ -10,12 +10,12 @@ import timm
 import torch
 
 import edge_cil
+from edge_cil.training import adapting
 from edge_cil_runtime.model.manifest import FORMAT
-from edge_cil_runtime.teach import heads
 from tests.conftest import TINY, save_backbone
 from tests.stored import MISNAMED, PACKED, SIZE, TAUGHT, TRAINED, picture, pictures, scores, write_pictures
 
-heads.adapter_helps = lambda *_: True  # these colours are too easy for an adapter to be worth running
+adapting.loss_ratio = lambda *_: 0.9  # these colours are too easy for an adapter to be worth running
 socket.gethostname = lambda: "workstation"
 out = Path(__file__).parent / f"format-{FORMAT}"
 out.mkdir()

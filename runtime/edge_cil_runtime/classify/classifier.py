@@ -13,8 +13,7 @@ from edge_cil_runtime.classify.unknowns import THRESHOLD, Unknowns
 from edge_cil_runtime.model.manifest import Manifest
 from edge_cil_runtime.model.store import Arrays
 
-SURE = 0.9  # a task's adapter is skipped when the first pass gives one class this fraction of the task's probability
-ADAPTER_SHARE = 0.5  # the adapter's weight in the logits within its task; the first pass has the rest
+LOSS_RATIO = "loss_ratio"  # stored with an adapter: the held-out log-loss with it, over that of the first pass
 DOUBTFUL = 0.6  # an answer with less confidence than this is worth a person's review
 
 
@@ -25,7 +24,18 @@ class TaskHead:
     adapter: str  # the key in `Classifier.adapters`
     head: Head
     members: np.ndarray  # class indices
-    helps: bool  # whether it beat the first pass in cross-validation
+    helps: bool  # whether it beat the first pass on photos that it was not trained on
+    loss_ratio: float = 1.0
+
+    @property
+    def weight(self) -> float:
+        """The adapter's weight in the logits within its task. The first pass has the rest."""
+        return min(max(1 - self.loss_ratio, 0.5), 0.9)
+
+    @property
+    def sure(self) -> float:
+        """It is skipped when one class has this fraction of the task's probability. A strong adapter runs more."""
+        return 1 - min(max(self.loss_ratio / 5, 0.01), 0.1)
 
 
 @dataclass(frozen=True)
@@ -76,7 +86,8 @@ class Classifier:
         self._blobs: dict[str, Arrays] = {}
 
         def read(digest: str) -> Arrays:
-            self._blobs[digest] = (before._blobs.get(digest) if before else None) or load(digest)
+            if digest not in self._blobs:
+                self._blobs[digest] = (before._blobs.get(digest) if before else None) or load(digest)
             return self._blobs[digest]
 
         self.manifest = manifest
@@ -87,7 +98,13 @@ class Classifier:
         self.adapters = {digest: read(digest)["adapter"] for digest in {*numbers, manifest.first_adapter} if digest}
         self.first_adapter = self.adapters.get(manifest.first_adapter or "")
         self.tasks = [
-            TaskHead(task.adapter, Head(**read(task.head)), np.flatnonzero(self._task_of == number), task.helps)
+            TaskHead(
+                task.adapter,
+                Head(**read(task.head)),
+                np.flatnonzero(self._task_of == number),
+                task.helps,
+                float(read(task.adapter).get(LOSS_RATIO, 1)),
+            )
             for number, task in enumerate(manifest.tasks)
         ]
         if manifest.head:
@@ -146,10 +163,10 @@ def _cascade(
         mass = probabilities[task.members].sum()
         if mass < probabilities.max():  # no class of this task, or of a later one, can win
             break
-        if not task.helps or probabilities[task.members].max() >= SURE * mass:
+        if not task.helps or probabilities[task.members].max() >= task.sure * mass:
             continue
         if task.adapter not in adapted:
             return probabilities, [task.adapter]
-        blend = ADAPTER_SHARE * task.head.logits(adapted[task.adapter]) + (1 - ADAPTER_SHARE) * logits[task.members]
+        blend = task.weight * task.head.logits(adapted[task.adapter]) + (1 - task.weight) * logits[task.members]
         probabilities[task.members] = mass * softmax(blend)
     return probabilities, []

@@ -96,7 +96,9 @@ def assign_folds(classes: Sequence[np.ndarray], by_similarity: bool) -> tuple[np
     """Return a `Fit`'s embeddings, labels and folds."""
     counts = np.array([len(embeddings) for embeddings in classes])
     labels = np.repeat(np.arange(len(classes)), counts)
-    folds = np.concatenate([_group_similar(one) if by_similarity else np.arange(len(one)) % FOLDS for one in classes])
+    folds = np.concatenate(
+        [group_similar(one, FOLDS) if by_similarity else np.arange(len(one)) % FOLDS for one in classes]
+    )
     return np.concatenate(classes), labels, np.where(counts[labels] > 1, folds, -1)
 
 
@@ -125,12 +127,12 @@ def class_means(points: np.ndarray, labels: np.ndarray, classes: int) -> np.ndar
     return class_sums(points, labels, classes) / np.bincount(labels)[:, None].astype(np.float32)
 
 
-def _group_similar(embeddings: np.ndarray) -> np.ndarray:
+def group_similar(embeddings: np.ndarray, folds: int) -> np.ndarray:
     """Put similar photos in the same cross-validation fold, so that near-duplicates do not inflate accuracy."""
     offsets = unit(embeddings)
     offsets -= offsets.mean(0)
     order = np.argsort(offsets @ offsets[(offsets * offsets).sum(1).argmax()], kind="stable")
-    return np.sort(np.arange(len(order)) % FOLDS)[np.argsort(order)]
+    return np.sort(np.arange(len(order)) % folds)[np.argsort(order)]
 
 
 def _correct_for_class_size(fit: Fit) -> Fit:

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from edge_cil_runtime.classify.classifier import pack_head
+from edge_cil_runtime.classify.classifier import LOSS_RATIO, pack_head
 from edge_cil_runtime.classify.fitting import Fit, fit_head
 from edge_cil_runtime.classify.looks import fit_looks
 from edge_cil_runtime.classify.ranpac import fit_ranpac_head
@@ -17,6 +17,7 @@ from edge_cil_runtime.model.photos import Photos
 from edge_cil_runtime.model.store import Arrays
 
 Stage = Callable[[Arrays], str]  # takes a blob, and returns its digest
+Read = Callable[[str], Arrays]  # does the reverse
 
 _thread_pools = cache(ThreadpoolController)
 
@@ -25,13 +26,8 @@ def blas_threads(most: int | None) -> AbstractContextManager[object]:
     return _thread_pools().limit(limits=most, user_api="blas")
 
 
-def adapter_helps(mistakes: int, without_it: int) -> bool:
-    """An adapter is judged on its own training photos, so it must win by two standard deviations."""
-    return without_it - mistakes > 2 * (without_it + mistakes) ** 0.5
-
-
 def fit_heads(
-    manifest: Manifest, photos: Sequence[Photos], background: np.ndarray, stage: Stage, read: Callable[[str], Arrays]
+    manifest: Manifest, photos: Sequence[Photos], background: np.ndarray, stage: Stage, read: Read
 ) -> tuple[Fit | None, str | None, tuple[Task, ...]]:
     """Return the first pass's fit, its head's digest, and the tasks. `photos` are those of the manifest's classes."""
     if not photos:
@@ -43,25 +39,28 @@ def fit_heads(
         fit = fit_ranpac_head(raw) if manifest.method == "ranpac" else fit_head(raw, manifest.method == "cascade")
         unknowns = fit_unknowns(fit, background, manifest.reject_rate)
         looks = fit_looks(np.concatenate([one.looks for one in photos]), fit.labels)
-        return fit, stage(pack_head(fit.head, unknowns=unknowns, looks=looks)), _fit_tasks(manifest, photos, stage)
+        return (
+            fit,
+            stage(pack_head(fit.head, unknowns=unknowns, looks=looks)),
+            _fit_tasks(manifest, photos, stage, read),
+        )
 
 
-def _fit_tasks(manifest: Manifest, photos: Sequence[Photos], stage: Stage) -> tuple[Task, ...]:
+def _fit_tasks(manifest: Manifest, photos: Sequence[Photos], stage: Stage, read: Read) -> tuple[Task, ...]:
     """A task with no classes left is dropped, and its adapter with it."""
     before = {task.adapter: task for task in manifest.tasks}
     members: dict[str, dict[ClassEntry, Photos]] = {adapter: {} for adapter in before}
     for entry, own in zip(manifest.classes, photos, strict=True):
         if entry.adapter:
             members.setdefault(entry.adapter, {})[entry] = own
-    whiten = manifest.method == "cascade"
-    return tuple(_fit_task(key, group, before.get(key), whiten, stage) for key, group in members.items() if group)
-
-
-def _fit_task(adapter: str, members: dict[ClassEntry, Photos], before: Task | None, whiten: bool, stage: Stage) -> Task:
-    fitted_on = digest_of("".join(entry.photos for entry in members).encode())
-    if before and before.fitted_on == fitted_on:
-        return before
-    adapted = fit_head([one.adapted[one.has_adapted] for one in members.values()], whiten, first_pass=False)
-    raw = fit_head([one.raw[one.has_adapted] for one in members.values()], whiten, first_pass=False)
-    helps = adapter_helps(adapted.mistakes(), raw.mistakes())
-    return Task(adapter=adapter, head=stage(adapted.head.to_arrays()), fitted_on=fitted_on, helps=helps)
+    tasks = []
+    for adapter, group in members.items():
+        task, fitted_on = before.get(adapter), digest_of("".join(entry.photos for entry in group).encode())
+        if group and task and task.fitted_on == fitted_on:
+            tasks.append(task)
+        elif group:
+            classes = [one.adapted[one.has_adapted] for one in group.values()]
+            head = fit_head(classes, manifest.method == "cascade", first_pass=False).head
+            helps = task.helps if task else bool(read(adapter).get(LOSS_RATIO, 1) < 1)  # as judged in training
+            tasks.append(Task(adapter=adapter, head=stage(head.to_arrays()), fitted_on=fitted_on, helps=helps))
+    return tuple(tasks)

@@ -32,12 +32,6 @@ from tests.stored import (
 )
 
 
-@pytest.fixture(autouse=True)
-def adapter_is_visited(monkeypatch):
-    """As when the stored model was made."""
-    monkeypatch.setattr("edge_cil_runtime.teach.heads.adapter_helps", lambda *_: True)
-
-
 @pytest.fixture
 def small(tmp_path):
     with edge_cil.load(copy_migrated(tmp_path / "small")) as model:
