@@ -1,6 +1,5 @@
 """Reads `site.toml`. Its keys are the options of `run`, and those at the top are the defaults of every camera."""
 
-import codecs
 import difflib
 import os
 import re
@@ -23,7 +22,7 @@ else:
     import tomli as tomllib
 
 MAX_CAMERAS = 16
-MAX_BYTES = 2**20
+MAX_CHARACTERS = 1_000_000
 
 SITE_ONLY = ("web", "token", "cameras")
 CAMERA_ONLY = ("source", "camera", "roi", "zones")
@@ -86,13 +85,11 @@ def read_site(path: Path, overrides: Mapping[str, Any], defaults: Mapping[str, A
 
 def _parse(path: Path) -> Table:
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise EdgeCilError(f"it is larger than {MAX_BYTES // 2**20} MiB, so it is no site file")
-        is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
-        return tomllib.loads(re.sub("\r\n?", "\n", text))
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS + 1)
+        if len(text) > MAX_CHARACTERS:
+            raise EdgeCilError(f"it is longer than {MAX_CHARACTERS:,} characters, so it is no site file")
+        return tomllib.loads(text)
     except OSError as error:
         raise EdgeCilError(f"cannot read it: {error.strerror}") from error
     except UnicodeDecodeError as error:
