@@ -179,7 +179,7 @@ def _label_file(image: Path) -> Path | None:
     return next(filter(Path.is_file, paths), None)
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+def _read_yaml(path: Path) -> Mapping[str, Any]:
     """Return YOLO's settings, or nothing if the file holds something else."""
     if b"names" not in (content := read_bytes(path)).replace(b"\0", b""):
         return {}

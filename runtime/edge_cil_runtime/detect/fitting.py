@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edge_cil_runtime.detect.boxes import centres, sizes
-from edge_cil_runtime.detect.detector import BIAS, Detector, patch_centres, with_neighbours
+from edge_cil_runtime.detect.detector import BIAS, Detector, patch_centres, surroundings, with_neighbours
 from edge_cil_runtime.detect.grid import blur
 
 COMPONENTS = 320
@@ -16,15 +16,18 @@ OUTLINE_SPREAD = 0.35  # of a bump that covers the whole object
 INDICATOR_SPREADS = (OUTLINE_SPREAD, 0.15)  # of the two channels that indicate objects
 INDICATOR_GAIN = 2.0  # their standard deviation; that of every other channel is 1
 LEAST_SPREAD = 0.6  # in patches
-HEAT_RIDGE, RIDGE = 0.15, 0.05  # the penalty of the heat maps, and of the other regressions
+HEAT_RIDGE, REFINEMENT_RIDGE, RIDGE = 0.15, 0.3, 0.05  # penalties; the last is that of the other regressions
 BACKGROUND = 0.05  # a patch is background where the bump is lower than this
 BACKGROUND_STEP = 3  # only one background patch in this many is used, with as many times the weight
 CENTRE_WEIGHT = 6.0
-NEAR_CENTRE = 0.4  # boxes are regressed only from patches where the bump is higher than this
+NEAR_CENTRE = 0.25  # boxes are regressed only from patches where the bump is higher than this
 SIZE_BALANCE = 0.75  # at 1, a small object would weigh as much as a large one
 CLASS_BALANCE = 0.5  # the same for a rare class, when boxes are regressed
+JITTERED_BOXES, JITTER = 3000, 0.15  # the refinement learns from displaced boxes; by about this much of their size
 LOOKALIKE = 0.3  # the centre of a class's own object has a likeness of about 1, and the background 0
 OUTLINE = 0.15  # the height of the covering bump at a little beyond the box
+
+Examples = tuple[np.ndarray, np.ndarray, np.ndarray]  # inputs, targets and weights, with a row for each patch
 
 
 @dataclass(frozen=True)
@@ -90,32 +93,59 @@ def fit_detector(scenes: Sequence[Scene], classes: np.ndarray) -> Detector:
     views = [view for scene in scenes for view in _views(scene, mean, whitening)]
     usable = _usable_patches(views, len(classes))
     indicators = _fit_indicators(views, usable)
-    typical_area = np.median(np.concatenate([sizes(view.boxes).prod(1) for view in views]))
-    counts = np.bincount(np.concatenate([scene.labels for scene in scenes]))
+    areas = np.concatenate([sizes(view.boxes).prod(1) for view in views]).clip(min=1)
+    labels = np.concatenate([view.labels for view in views])
+    counts, typical_area = np.bincount(labels), float(np.median(areas))
     rarity = counts**-CLASS_BALANCE
     rarity *= counts.sum() / (rarity @ counts)
-    heat, geometry, random = _Ridge(), _Ridge(), np.random.default_rng(0)
+    heat, geometry, refinement, random = _Ridge(), _Ridge(), _Ridge(), np.random.default_rng(0)
     for view, mask in zip(views, usable, strict=True):
         upright = _View(np.concatenate([view.grid @ indicators, view.grid], -1), view.boxes, view.labels)
         for one, allowed in ((upright, mask), (upright.turned(), np.rot90(mask, -1))):
-            inputs, (heights, owners) = with_neighbours(one.grid), one.bumps(SPREAD)
-            targets, weights = np.zeros((len(inputs), 1 + len(classes))), np.full(len(inputs), float(BACKGROUND_STEP))
-            used = allowed.ravel() & (random.random(len(inputs)) < 1 / BACKGROUND_STEP)
-            rows = np.flatnonzero(heights > BACKGROUND)
-            boxes, heights = one.boxes[owners[rows]], heights[rows]
-            importance = heights * (typical_area / sizes(boxes).prod(1).clip(min=1)) ** SIZE_BALANCE
-            targets[rows, 0] = targets[rows, 1 + one.labels[owners[rows]]] = heights
-            used[rows], weights[rows] = True, 1 + CENTRE_WEIGHT * importance
-            heat.add(inputs[used], targets[used], weights[used])
-            extents, near = sizes(boxes).clip(min=LEAST_SPREAD), heights > NEAR_CENTRE
-            offsets = (centres(boxes) - patch_centres(len(one.grid))[rows]) / extents
-            geometry.add(
-                inputs[rows[near]],
-                np.hstack([offsets, np.log(extents)])[near],
-                (importance * heights * rarity[one.labels[owners[rows]]])[near],
-            )
+            sampled = allowed.ravel() & (random.random(allowed.size) < 1 / BACKGROUND_STEP)
+            heat.add(*_heat_examples(one, sampled, len(classes), typical_area))
+            geometry.add(*_box_examples(one, rarity, typical_area))
+            refinement.add(*_refinement_examples(one, max(1, JITTERED_BOXES // len(labels)), random))
     projection = np.hstack([whitening @ indicators, whitening])
-    return Detector(mean, projection, heat.solve(HEAT_RIDGE), geometry.solve(RIDGE), classes)
+    log_sizes = (np.bincount(labels, np.log(areas) / 2) / counts).astype(np.float32)
+    maps = heat.solve(HEAT_RIDGE), geometry.solve(RIDGE), refinement.solve(REFINEMENT_RIDGE)
+    return Detector(mean, projection, *maps, log_sizes, classes)
+
+
+def _heat_examples(view: _View, background: np.ndarray, classes: int, typical_area: float) -> Examples:
+    """Return the patches on objects and these background patches, with the height of the bump as the target."""
+    heights, owners = view.bumps(SPREAD)
+    rows, used = np.flatnonzero(heights > BACKGROUND), background | (heights > BACKGROUND)
+    targets, weights = np.zeros((len(heights), 1 + classes)), np.full(len(heights), float(BACKGROUND_STEP))
+    targets[rows, 0] = targets[rows, 1 + view.labels[owners[rows]]] = heights[rows]
+    weights[rows] = 1 + CENTRE_WEIGHT * heights[rows] * _smallness(view.boxes[owners[rows]], typical_area)
+    return with_neighbours(view.grid)[used], targets[used], weights[used]
+
+
+def _box_examples(view: _View, rarity: np.ndarray, typical_area: float) -> Examples:
+    """Return the patches near centres, with the offset to the centre and the log of the size as the target."""
+    heights, owners = view.bumps(SPREAD)
+    rows = np.flatnonzero(heights > NEAR_CENTRE)
+    boxes = view.boxes[owners[rows]]
+    extents = sizes(boxes).clip(min=LEAST_SPREAD)
+    offsets = (centres(boxes) - patch_centres(len(view.grid))[rows]) / extents
+    weights = heights[rows] * _smallness(boxes, typical_area) * rarity[view.labels[owners[rows]]]
+    return with_neighbours(view.grid)[rows], np.hstack([offsets, np.log(extents)]), weights
+
+
+def _refinement_examples(view: _View, copies: int, random: np.random.Generator) -> Examples:
+    """Return the surroundings of displaced boxes, with the move of each side back to the true box as the target."""
+    true = np.repeat(view.boxes, copies, 0)
+    shift, stretch, zoom = random.normal(0, JITTER, (3, len(true), 2))
+    middles = centres(true) + 2 / 3 * shift * sizes(true)
+    extents = sizes(true).clip(min=LEAST_SPREAD) * np.exp(stretch + zoom[:, :1])
+    boxes = np.hstack([middles - extents / 2, middles + extents / 2])
+    return surroundings(view.grid, boxes), (true - boxes) / np.tile(extents, 2), np.ones(len(true))
+
+
+def _smallness(boxes: np.ndarray, typical_area: float) -> np.ndarray:
+    """A small object covers few patches, so each of them gets more weight."""
+    return (typical_area / sizes(boxes).prod(1).clip(min=1)) ** SIZE_BALANCE
 
 
 def _components(scenes: Sequence[Scene]) -> tuple[np.ndarray, np.ndarray]:
@@ -157,7 +187,7 @@ def _usable_patches(views: Sequence[_View], classes: int) -> list[np.ndarray]:
         for view, mask in zip(views, masks, strict=True):
             if label not in view.labels:
                 likeness = blur((view.inputs @ template).reshape(*mask.shape, 1), 1)
-                mask &= blur(np.float32(likeness > LOOKALIKE), 1)[..., 0] == 0
+                mask &= blur((likeness > LOOKALIKE).astype(np.float32), 1)[..., 0] == 0
     marked = (view.bumps(OUTLINE_SPREAD)[0] > OUTLINE for view in views)
     return [mask | inside.reshape(mask.shape) for mask, inside in zip(masks, marked, strict=True)]
 

@@ -45,15 +45,21 @@ def join_tiles(patches: Sequence[np.ndarray]) -> np.ndarray:
     grid = tiles.swapaxes(1, 2).reshape(across * side, across * side, -1)
     if across == 1:
         return grid
-    positions = ((np.arange(across * side) + 0.5) / across - 0.5).clip(0, side - 1)
-    bilinear = np.maximum(0, 1 - np.abs(positions[:, None] - np.arange(side)))
-    return grid + filter_grid(folded[-1].reshape(side, side, -1), bilinear)
+    enlarging = bilinear_weights((np.arange(len(grid)) + 0.5) / across - 0.5, 1 / across, side)
+    return grid + filter_grid(folded[-1].reshape(side, side, -1), enlarging)
 
 
 def filter_grid(grid: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Apply [outputs, inputs] weights to the rows of a square grid, and then to its columns."""
     weights = (weights / weights.sum(1, keepdims=True)).astype(np.float32)
     return weights @ (weights @ grid.reshape(len(grid), -1)).reshape(len(weights), len(grid), -1)
+
+
+def bilinear_weights(positions: np.ndarray, steps: np.ndarray | float, side: int) -> np.ndarray:
+    """Return the [..., side] weights that sample a row at these positions. Larger steps average more of it."""
+    distances = np.abs(positions.clip(0, side - 1)[..., None] - np.arange(side))
+    weights = np.maximum(0, 1 - distances / np.maximum(1, steps)[..., None])
+    return (weights / weights.sum(-1, keepdims=True)).astype(np.float32)
 
 
 def blur(grid: np.ndarray, radius: int) -> np.ndarray:

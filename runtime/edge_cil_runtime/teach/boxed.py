@@ -112,7 +112,7 @@ def of_class(photos: Sequence[BoxedPhoto], name: str) -> list[BoxedPhoto]:
     chosen = [
         replace(one, boxes=[(name, box) for label, box in one.boxes if name_key(label) in wanted]) for one in photos
     ]
-    return [one for one, whole in zip(chosen, photos, strict=True) if one.boxes or not whole.boxes]
+    return [one for one in chosen if one.boxes]
 
 
 @dataclass
@@ -159,7 +159,7 @@ class BoxLesson:
     def add_to(self, draft: Draft, imported: bool = False, restore: bool = False) -> dict[str, int]:
         """Return how many boxes each class gained. `imported` boxes yield to corrections, unless `restore` is set."""
         before = {logged.name: logged.cutouts for logged in draft.log.all_classes()}
-        gained, offered, new = {}, set(), dict[str, Cutout]()
+        gained, offered, new = dict[str, int](), set(), dict[str, Cutout]()
         for name, lesson in self.classes.items():
             only = None
             if imported:
@@ -179,15 +179,7 @@ class BoxLesson:
         for scene in {one.scene for one in new.values()} | self.blank.difference(draft.log.scenes()):
             draft.log.add_scene(scene, self.sources[scene], scene in self.blank)
         draft.add_patches({id_: self.patches[id_] for id_ in draft.missing_patches() & self.patches.keys()})
-        kept = draft.store.kept.read
-        draft.keep(
-            [
-                id_
-                for id_ in draft.log.scenes().keys() & self.jpegs.keys()
-                if len(kept(id_) or b"") < len(self.jpegs[id_])
-            ],
-            self.jpegs.get,
-        )
+        draft.keep_larger(self.jpegs)
         return gained
 
     def _crops(self, image: Image.Image, cutouts: list[Cutout], snapshot: Snapshot) -> Iterator[DecodedPhoto]:

@@ -181,6 +181,11 @@ class Draft:
         if self.manifest.keep_photos:
             self._jpegs.update(dict.fromkeys(ids, read))
 
+    def keep_larger(self, jpegs: Mapping[str, bytes]) -> None:
+        """Keep these photos, unless the model has a copy that is at least as large."""
+        larger = [id_ for id_, jpeg in jpegs.items() if len(jpeg) > len(self.store.kept.read(id_) or b"")]
+        self.keep(self.log.photo_ids().intersection(larger), jpegs.get)
+
     def add(
         self,
         name: str,

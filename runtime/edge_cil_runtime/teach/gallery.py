@@ -29,8 +29,8 @@ def suspects_of(draft: Draft) -> Suspects:
 def particulars(draft: Draft, entry: ClassEntry) -> dict[str, Any]:
     """Return those of a class's marks, regions and number of boxes that it has."""
     logged = draft.log.find(entry.name) if draft.manifest.patches else None
-    values = {
-        **dict.fromkeys(entry.marks, True),
+    values: dict[str, Any] = {
+        **dict.fromkeys(map(str, entry.marks), True),
         "regions": [view.model_dump(mode="json") for view in entry.views],
         "boxes": len(logged.cutouts) if logged else 0,
     }
