@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from edge_cil_runtime.model.exports import Export
     from edge_cil_runtime.model.manifest import Manifest
     from edge_cil_runtime.pipeline.streaming import StreamingModel
+    from edge_cil_runtime.teach.boxed import BoxedPhoto
 
 
 def train(
     model: PathLike,
-    data: PathLike | None = None,
+    data: "PathLike | Sequence[BoxedPhoto] | None" = None,
     *,
     keep_photos: bool | None = None,
     reject_rate: float | None = None,
@@ -29,7 +30,8 @@ def train(
 
     Args:
         model: The model's folder.
-        data: A folder with a folder of images for each class, or a CSV file of paths and labels.
+        data: A folder with a folder of images for each class, or a CSV file of paths and labels. With boxes, as
+            COCO, YOLO or VOC files or as a list of `BoxedPhoto`, the model then finds objects.
         keep_photos: Whether the model keeps a small copy of each photo. A new model does by default.
         reject_rate: The fraction of known things that the model may call unknown.
         restore: Also learn the photos and classes that were forgotten or moved.
@@ -38,10 +40,17 @@ def train(
     Example:
         >>> edge_cil.train("shop", "photos/", epochs=0)
     """
+    from edge_cil.box_training import train_on_boxes
+    from edge_cil.data.boxes import read_boxes
     from edge_cil.data.dataset import read_dataset
     from edge_cil_runtime.model.store import Store
 
-    _check_paths(model=model, data=data or "")
+    _check_paths(model=model)
+    if isinstance(data, Sequence) and not isinstance(data, str):
+        return train_on_boxes(model, data, options, keep_photos, reject_rate, restore)
+    _check_paths(data=data or "")
+    if data is not None and (boxed := read_boxes(data, "train")):
+        return train_on_boxes(model, boxed, options, keep_photos, reject_rate, restore)
     dataset = None if data is None else read_dataset(data, "train")
     if data is None and not Store(model).exists():
         raise EdgeCilError(f"there is no model in {model}; to create one, give DATA too")
@@ -147,8 +156,8 @@ def load(model: PathLike, **options: Any) -> "StreamingModel":
     return StreamingModel(model, LoadSettings(**options))
 
 
-def evaluate(model: "StreamingModel", data: PathLike, **options: Any) -> dict[str, Any]:
-    """Measure a model's accuracy, rejection and latency on labelled images.
+def evaluate(model: "StreamingModel", data: "PathLike | Sequence[BoxedPhoto]", **options: Any) -> dict[str, Any]:
+    """Measure a model's accuracy, rejection and latency on labelled images, or its mAP50 on images with boxes.
 
     Args:
         model: A model from `load`.
@@ -167,7 +176,8 @@ def evaluate(model: "StreamingModel", data: PathLike, **options: Any) -> dict[st
 
     if not isinstance(model, StreamingModel):
         raise EdgeCilError(f"model must come from edge_cil.load, but it is {model!r}")
-    _check_paths(data=data)
+    if not isinstance(data, Sequence):
+        _check_paths(data=data)
     return evaluate(model, data, **options)
 
 

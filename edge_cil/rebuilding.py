@@ -4,6 +4,7 @@ import logging
 import os
 from typing import Any
 
+from edge_cil.box_training import box_options
 from edge_cil.console import progress
 from edge_cil_runtime.backends import is_installed
 from edge_cil_runtime.errors import EdgeCilError, require
@@ -33,8 +34,9 @@ def rebuild(folder: str | os.PathLike[str], backbone: str | None, skip_missing: 
         _check_photos_are_kept(old, skip_missing)
         # The new model is completed elsewhere, so a running camera switches once, to a model that is ready.
         with scratch_folder(editor.store.folder) as temporary:
+            options = {**_options(old.manifest), "backbone": backbone} | ({"size": size} if size else {})
             trainer = require("edge_cil.training.train", "train").Trainer(
-                temporary, {**_options(old.manifest), "backbone": backbone, "size": size}, keep_photos=False
+                temporary, box_options(options) if old.log.boxed_scenes() else options, keep_photos=False
             )
             if trainer.network == old.manifest.network:
                 return editor.embed_again()

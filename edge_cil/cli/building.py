@@ -26,6 +26,8 @@ def train(model: str, data: str | None, options: dict[str, Any], **choices: Any)
     DATA is a folder with a folder of images for each class, a folder that holds train/ and test/ of that form, or a
     CSV of path and label. A stopped run resumes when it is started again.
 
+    DATA may also hold boxes as COCO, YOLO or VOC files. The model then finds objects.
+
     With no DATA, it trains adapters from the kept photos, for the classes that MODEL confuses.
     """
     from edge_cil_runtime.model.store import Store
