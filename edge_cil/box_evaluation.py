@@ -4,6 +4,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ log = logging.getLogger("edge_cil")
 
 LOW_THRESHOLD = 0.15  # average precision ranks the detections, so it also takes those that `predict` leaves out
 MATCH = 0.5  # the least IoU of a right detection
+GUESSES = 3
 RECALLS = np.linspace(0, 1, 101)
 
 
@@ -77,10 +79,12 @@ def score_boxes(found: Sequence[Sequence[FoundObject]], truths: Sequence[Truth])
     shown = [[one for one in objects if one.certainty >= DEFAULT_THRESHOLD] for objects in named]
     ranked, matched = _match(named, truths), _match(shown, truths)
     precisions = {key: average_precision(ranked[key], count) for key, count in sorted(counts.items())}
+    guessed = _match([[guess for one in objects for guess in _guesses(one)] for objects in found], truths)
     return {
         "images": len(truths),
         "boxes": counts.total(),
-        "map50": round(100 * float(np.mean(list(precisions.values()))), 2),
+        "map50": round(100 * fmean(precisions.values()), 2),
+        "map50_top3": round(100 * fmean(average_precision(guessed[key], count) for key, count in counts.items()), 2),
         "objects": _rates([hit for own in matched.values() for hit in own], counts.total()),
         "classes": {
             key: {"boxes": counts[key], "ap50": round(100 * precision, 2), **_rates(matched[key], counts[key])}
@@ -94,6 +98,14 @@ def average_precision(hits: Sequence[bool], boxes: int) -> float:
     right = np.cumsum(hits)
     precisions = np.append(right / np.arange(1, len(hits) + 1), 0)
     return float(np.maximum.accumulate(precisions[::-1])[::-1][np.searchsorted(right / boxes, RECALLS)].mean())
+
+
+def _guesses(found: FoundObject) -> list[FoundObject]:
+    """Give a box under each of its likeliest names, as trained detectors do when they are benchmarked."""
+    if not (answer := found.answer):
+        return [found] * bool(found.label)
+    best = np.argsort(-answer.probabilities, kind="stable")[:GUESSES]
+    return [FoundObject(found.box, answer.names[row], found.certainty * answer.probabilities[row]) for row in best]
 
 
 def _match(found: Sequence[Sequence[FoundObject]], truths: Sequence[Truth]) -> dict[str, list[bool]]:

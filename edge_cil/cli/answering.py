@@ -110,5 +110,5 @@ def _print_box_evaluation(report: dict[str, Any]) -> None:
         [*([name, *one.values()] for name, one in classes), total],
     )
     click.echo(
-        f"\nmAP50 is {report['map50']} on {report['images']} images. The other rates are at the default threshold."
+        f"\nmAP50 is {report['map50']} on {report['images']} images, or {report['map50_top3']} with three names a box."
     )
