@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,6 +8,8 @@ from PIL import Image
 
 import edge_cil
 from edge_cil import EdgeCilError, Zone
+from edge_cil.demo.belt import EMPTY, FRAMES_PER_PART, belt_frames
+from edge_cil_runtime.events import Event
 from edge_cil_runtime.images import open_image
 from edge_cil_runtime.running import outputs_attached
 from edge_cil_runtime.settings import OutputSettings
@@ -56,6 +59,16 @@ def test_zones_count_apart_in_the_frames_pixels_and_a_stop_loses_no_item(real):
     assert sorted((item.id, item.label) for item in items) == list(enumerate(PARTS, 1))
     assert all((item.box[1] >= 180) == (item.zone == "bottom") for item in items)
     assert stream.totals.of("bottom").counts == {"fuse": 1, "gear": 1} and stream.totals.of("top").unknown == 1
+
+
+def test_two_like_things_on_a_scale_are_two_items_and_a_lost_camera_adds_none(real):
+    empty = next(belt_frames([EMPTY])).picture
+    shown = [frame.picture for frame in belt_frames(["gear", "gear", "fuse"])][12::FRAMES_PER_PART]
+    source = played([picture for part in shown for picture in [empty] * 4 + [part] * 4], fps=3)
+    frames = [*source.read(None), Event("camera_lost", "")]
+    source = replace(source, read=lambda _: iter(frames))
+    with edge_cil.load(real) as model:
+        assert [item.label for item in model.stream(source, items="one").items()] == ["gear", "gear", "fuse"]
 
 
 def test_a_taught_detector_finds_a_photos_objects_and_counts_a_videos(tmp_path, model):
