@@ -6,11 +6,11 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -55,6 +55,10 @@ def limit_library_threads() -> None:
         torch.set_num_threads(min(torch.get_num_threads(), cores()))
 
 
+def blas_threads(most: int | None) -> AbstractContextManager[object]:
+    return _thread_pools().limit(limits=most, user_api="blas")
+
+
 def ordered_map(work: Callable[[Item], Result], items: Iterable[Item], workers: int, ahead: int) -> Iterator[Result]:
     """Like `map`, on threads. Exactly `ahead` further items are in progress, so memory stays flat and runs repeat."""
     pool = ThreadPoolExecutor(workers)
@@ -74,6 +78,13 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     remaining = iter(items)
     while batch := list(islice(remaining, size)):
         yield batch
+
+
+@cache
+def _thread_pools() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
 
 
 def _visible_cores() -> int:

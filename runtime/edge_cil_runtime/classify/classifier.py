@@ -10,6 +10,7 @@ from edge_cil_runtime.classify.heads import Head, softmax
 from edge_cil_runtime.classify.looks import Looks
 from edge_cil_runtime.classify.ranpac import RanPacHead
 from edge_cil_runtime.classify.unknowns import THRESHOLD, Unknowns
+from edge_cil_runtime.inspection.verdict import Uninspected, Verdict
 from edge_cil_runtime.model.manifest import Manifest
 from edge_cil_runtime.model.store import Arrays
 
@@ -59,6 +60,7 @@ class Answer:
     embedding: np.ndarray  # from the first pass
     passes: int
     seconds: Mapping[str, float] = field(default_factory=dict)  # the time spent on it, by stage
+    inspection: Verdict | Uninspected | None = None  # None if the model inspects no class
 
     @property
     def label(self) -> str | None:

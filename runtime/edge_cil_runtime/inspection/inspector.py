@@ -12,12 +12,34 @@ import numpy as np
 
 from edge_cil_runtime.inspection.alignment import Aligner
 from edge_cil_runtime.inspection.memory import Distances, Memory
+from edge_cil_runtime.inspection.part import SIGNATURE_SHAPE
 from edge_cil_runtime.inspection.threshold import Scale, Threshold
 from edge_cil_runtime.inspection.verdict import DIGITS, Heat, Verdict
-from edge_cil_runtime.inspection.window import Window
+from edge_cil_runtime.inspection.window import MOST_TILES, Window
 from edge_cil_runtime.model.store import Arrays
 
 KINDS = {"whole": slice(0, 1), "tiles": slice(1, None)}  # of view, and their rows in `levels`
+
+
+def is_reference(arrays: Arrays) -> bool:
+    """A photo that was also taught with boxes has the detector's features instead."""
+    return "grid" in arrays
+
+
+def checked_reference(arrays: Arrays) -> Arrays:
+    """Raise ValueError unless a reference that came from elsewhere is well formed."""
+    levels, signatures, box, grid = (arrays[name] for name in ("levels", "signatures", "box", "grid"))
+    (views, patches, _), tiles = levels.shape, math.prod(grid.tolist())
+    fits = (
+        [one.dtype for one in (levels, signatures, box, grid)] == [np.int8, np.float32, np.float32, np.int32]
+        and (signatures.shape, box.shape, grid.shape) == ((2, *SIGNATURE_SHAPE), (4,), (2,))
+        and 0 < grid.min() <= tiles <= MOST_TILES
+        and views == (1 + tiles if tiles > 1 else 1)
+        and 0 < math.isqrt(patches) ** 2 == patches
+    )
+    if not (fits and (np.abs(signatures) <= 1).all() and (np.abs(box) < 1e6).all() and (box[:2] < box[2:]).all()):
+        raise ValueError("the features of an inspected photo have the wrong shapes, types or values")
+    return arrays
 
 
 def fit_inspector(good: Sequence[Arrays], defective: Sequence[Arrays] = ()) -> Arrays:

@@ -84,6 +84,42 @@ class Verdict:
         return _merged(found)[:MOST_DEFECTS] or [Defect(self.box, self.score)]
 
 
+@dataclass(frozen=True)
+class VerdictFields:
+    """What a record says of inspection. `defects` is None if the model inspects no class."""
+
+    defect: bool | None = None
+    anomaly_score: float | None = None
+    defects: list[Defect] | None = None
+    uninspected: Uninspected | None = None
+
+    def describe(self) -> str:
+        """Give the verdict in words. It is empty where none was due."""
+        if self.defect is not None:
+            return f"{'DEFECT' if self.defect else 'good'} {self.anomaly_score:.2f}"
+        return "" if self.uninspected in (None, "class", "nothing") else f"not inspected ({self.uninspected})"
+
+    def to_dict(self) -> dict[str, Any]:
+        if self.defects is None:
+            return {}
+        reason = {"uninspected": self.uninspected} if self.uninspected else {}
+        defects = [one.to_dict() for one in self.defects]
+        return {"defect": self.defect, "anomaly_score": self.anomaly_score, "defects": defects, **reason}
+
+
+def verdict_fields(outcomes: Sequence[Verdict | Uninspected | None], late: bool = False) -> VerdictFields:
+    """Sum up what is in one picture. One defect rejects it; it passes only if it is in time, with nothing left out."""
+    verdicts = [one for one in outcomes if isinstance(one, Verdict)]
+    reasons = sorted((one for one in outcomes if isinstance(one, str)), key=lambda one: one == "class")
+    if not verdicts:
+        return VerdictFields(defects=[], uninspected=reasons[0]) if reasons else VerdictFields()
+    score = max(one.score for one in verdicts)
+    if score <= 1 and (gap := "budget" if late else next((one for one in reasons if one != "class"), None)):
+        return VerdictFields(defects=[], uninspected=gap)
+    defects = sorted((defect for one in verdicts for defect in one.defects()), key=lambda one: -one.score)
+    return VerdictFields(score > 1, score, defects)
+
+
 def heat_map(verdicts: Sequence[Verdict], size: tuple[int, int] | None = None) -> np.ndarray:
     """Return [height, width] anomaly scores, by default at the source's size. What was not inspected is 0."""
     source_size = verdicts[0].source_size

@@ -1,11 +1,8 @@
 """Fitting all of a model's heads to its classes."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from functools import cache
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from edge_cil_runtime.classify.classifier import LOSS_RATIO, pack_head
 from edge_cil_runtime.classify.fitting import Fit, fit_head
@@ -15,15 +12,10 @@ from edge_cil_runtime.classify.unknowns import fit_unknowns
 from edge_cil_runtime.model.manifest import ClassEntry, Manifest, Task, digest_of
 from edge_cil_runtime.model.photos import Photos
 from edge_cil_runtime.model.store import Arrays
+from edge_cil_runtime.threads import blas_threads
 
 Stage = Callable[[Arrays], str]  # takes a blob, and returns its digest
 Read = Callable[[str], Arrays]  # does the reverse
-
-_thread_pools = cache(ThreadpoolController)
-
-
-def blas_threads(most: int | None) -> AbstractContextManager[object]:
-    return _thread_pools().limit(limits=most, user_api="blas")
 
 
 def fit_heads(
