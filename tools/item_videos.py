@@ -80,10 +80,15 @@ class Belt:
                 if self._has_room(thing):
                     break
             self.things.append(thing)
-        self.times = np.arange(0, 3600, 1 / scene.fps)
-        running = np.clip(4 * (np.abs((self.times - 0.5) % 9 - 4.5) * -1 + 3), 0, 1) if scene.stops else 1
-        travel = np.cumsum(running * np.full(len(self.times), scene.speed * width / scene.fps))
-        self.travel = travel[travel < -along + self.length / 2 + scene.side * height + scene.speed * width]
+        self.ride(self.things)
+
+    def ride(self, things: list[Thing]) -> None:
+        """Put these things on the belt, and run it until the last has left."""
+        scene, (width, height), self.things = self.scene, self.scene.size, things
+        times = np.arange(0, 3600, 1 / scene.fps)
+        running = np.clip(4 * (3 - np.abs((times - 0.5) % 9 - 4.5)), 0, 1) if scene.stops else np.ones(len(times))
+        travel = np.cumsum(running * scene.speed * width / scene.fps)
+        self.travel = travel[travel < self.length / 2 - things[-1].along + scene.side * height + scene.speed * width]
 
     @property
     def line(self) -> tuple[float, ...]:

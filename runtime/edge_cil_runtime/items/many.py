@@ -106,14 +106,13 @@ class ManyItems(BaseCounter):
         return self._candidate(track, picture, whole) if due else None
 
     def _candidate(self, track: Track, picture: np.ndarray, whole: bool) -> Candidate:
-        box, wide = rounded(track.box), None
+        box, views, wide = rounded(track.box), self._things[track].views, None
         answer = track.source.answer if track.source.box == box else None
-        if whole and answer is None:
+        # If the first view was unknown in both framings, only the close one is tried again.
+        if whole and answer is None and not (views.has_whole and views.kept[0].answer.label is None):
             others = [rounded(one.expected(self._time)) for one in self._tracker.tracks if one is not track]
             wide = with_surroundings(picture, box, others)
-        return Candidate(
-            cut_out(picture, box), wide, box, self._time, whole, answer, closer=self._things[track].views.taken % 2 == 1
-        )
+        return Candidate(cut_out(picture, box), wide, box, self._time, whole, answer, closer=views.taken % 2 == 1)
 
     def _report(
         self, wanted: dict[Track, Candidate], ended: list[Track], classify: Classify, empty: str | None

@@ -13,7 +13,7 @@ from edge_cil_runtime.sources.opencv import opencv
 OUTLINE = 8.0  # over 3 by 3 pixels
 FAINT = 6.0  # over 7 by 7 pixels
 CORE, MIN_CORE = 20.0, 10  # an object has this many pixels at that distance
-SPECK = 4  # a rough belt has dark and bright specks, so a grey object on it needs up to this many times as many
+SPECK = 5  # a rough belt has dark and bright specks, so a grey object on it must be up to this many times as large
 BLEED = 0.12  # a pixel with less than this fraction of its neighbour's distance shows only that neighbour's blur
 
 NECK, THICK = 0.4, 0.65  # fractions of a region's greatest depth: a narrow neck, and a part that is worth cutting off
@@ -30,12 +30,11 @@ def segment(seen: Comparison) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     labels, stats = regions(_foreground(seen.distance))
     if len(stats) > 1:
         labels, stats = _separated(labels, stats)
-    core = np.bincount(labels[seen.distance > CORE], minlength=len(stats))
-    real = core >= MIN_CORE
+    real = np.bincount(labels[seen.distance > CORE], minlength=len(stats)) >= MIN_CORE
     real[0] = False
     colourless = real & (means(labels, labels > 0, seen.colour) < OUTLINE)
     if colourless.any():
-        speck = core < MIN_CORE * np.minimum(means(labels, labels > 0, seen.roughness) ** 0.5, SPECK)
+        speck = stats[:, 4] < MIN_CORE * np.minimum(means(labels, labels > 0, seen.roughness) ** 0.5, SPECK)
         real &= ~(colourless & (speck | _soft(seen, labels) | _transparent(seen, labels)))
     return labels, stats, real
 
