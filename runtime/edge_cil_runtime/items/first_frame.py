@@ -8,6 +8,7 @@ from edge_cil_runtime.items.planes import bare, grown, means, regions, residual,
 STANDS_OUT = 9.0  # the squared distance from the surroundings, in variances
 SMALLEST, LARGEST = 0.004, 0.3  # of the zone
 VACATED, CHANGED = 0.15, 0.4  # an object has moved when these fractions of its place are vacated and changed
+STILL = 0.5  # the ground is fixed when this fraction of the scene has not changed since the last frame
 TRIAL = 4.0  # seconds from the scene's first change until the background is settled
 PROBATION = 8.0  # further seconds in which an erased region may still turn out to be a fixture
 
@@ -16,7 +17,7 @@ class FirstFrame:
     """Each region that stands out in the first frame is either a fixture or an object. What happens next tells."""
 
     def __init__(self, frame: np.ndarray) -> None:
-        self._frame, self._bare = frame, bare(frame)
+        self._frame, self._last, self._bare = frame, frame, bare(frame)
         squares = residual(smooth(frame, 3), self._bare) ** 2
         self._variance = 2 * np.median(squares, axis=(1, 2), keepdims=True) + 2 * FLOOR[:3]
         labels, stats = regions(grown((squares / self._variance).sum(0) > STANDS_OUT, 3))
@@ -30,7 +31,7 @@ class FirstFrame:
         self._deadline = np.inf if self._labels.any() else -np.inf
 
     def revise(self, background: Background, seen: Comparison, time: float) -> bool:
-        """Erase the regions that have moved, and restore those that were only hidden. Tell if any changed."""
+        """Erase the regions that have moved, and restore those that were only hidden. Tell if anything changed."""
         if self._deadline == np.inf and (seen.distance > STANDS_OUT).mean() < 0.002:
             return False
         if time > self._deadline + PROBATION * self._erased.any():
@@ -46,7 +47,14 @@ class FirstFrame:
             if chosen.any():
                 background.replace(grown(chosen[self._labels], 3), picture)
         self._erased ^= erase | restore
-        return bool((erase | restore).any())
+        # The guess has no texture. Where a fixed one has come into view, take it from the frame.
+        still = (smooth(residual(frame, self._last)[0] ** 2, 5) < FLOOR[0]).mean() > STILL
+        foreign = grown(smooth(self._distance(smooth(frame, 3), self._bare), 3) > STANDS_OUT, 3)
+        revealed = grown(self._erased[self._labels], 13) & still & ~foreign & (seen.distance > 4)
+        if revealed.any():
+            background.replace(revealed, frame)
+        self._last = frame
+        return bool((erase | restore).any() or revealed.any())
 
     def _distance(self, frame: np.ndarray, other: np.ndarray) -> np.ndarray:
         return (residual(frame, other) ** 2 / self._variance).sum(0)

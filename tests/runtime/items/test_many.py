@@ -86,6 +86,13 @@ def test_things_that_are_there_at_the_start_count_once_and_leave_no_ghosts(rough
     assert not results[-2].objects
 
 
+@pytest.mark.parametrize("fps, step", [(2, 30), (10, 4)])
+def test_things_that_leave_a_patterned_table_leave_no_ghosts(fps, step):
+    frames = (drawn(GROUND, [(x, 35, 12, "red"), (x - 30, 85, 12, "blue")]) for x in range(50, 260, step))
+    results = steps(ManyItems(), frames, fps)
+    assert [item.label for one in results for item in one.items] == ["red", "blue"] and not results[-2].objects
+
+
 def test_counting_goes_on_after_the_camera_is_turned():
     other = np.ascontiguousarray(texture(1)[..., ::-1] * np.float32([0.3, 0.9, 1.5])).clip(0, 255).astype(np.uint8)
     frames = [drawn(GROUND)] * 3 + [drawn(other)] * 12 + [drawn(other, [(x, 60, 12, "red")]) for x in range(0, 200, 30)]
