@@ -15,7 +15,7 @@ from edge_cil.box_training import box_options
 from edge_cil.data.boxes import boxes_beside, read_boxes
 from edge_cil_runtime.classify.preprocess import crop, enough_side, picture_size, to_pixels
 from edge_cil_runtime.errors import EdgeCilError, require
-from edge_cil_runtime.images import expand_folders, is_image_name, open_image
+from edge_cil_runtime.images import ImageLike, expand_folders, is_image_name, open_image
 from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.model.kept import shrink
 from edge_cil_runtime.model.manifest import Preprocessing
@@ -41,7 +41,7 @@ CAMERA_GRACE = 5.0  # seconds to wait beyond the filming time for a camera that 
 def teach(
     folder: str,
     name: str,
-    photos: Sequence[str],
+    photos: Sequence[ImageLike],
     camera: int | str | None,
     seconds: float,
     roi: Roi | None,
@@ -55,7 +55,8 @@ def teach(
 ) -> TeachReport:
     clean_name(name)
     check_reject_rate(reject_rate)
-    boxed = _boxes_of(name, photos) if use_boxes and not roi else []
+    paths = [os.fspath(photo) for photo in photos if isinstance(photo, str | os.PathLike)]
+    boxed = _boxes_of(name, paths) if use_boxes and not roi and len(paths) == len(photos) else []
     images: Sequence[Any] = boxed or expand_folders(photos)
     view = None
     store = Store(folder)
