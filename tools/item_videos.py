@@ -194,7 +194,7 @@ def write_video(path: Path, frames: Iterable[np.ndarray], scene: Scene) -> None:
     with av.open(str(path), "w") as container:
         options = {"crf": "23", "preset": "superfast", "threads": "1"}
         stream = container.add_stream("libx264", Fraction(scene.fps).limit_denominator(100), options=options)
-        stream.cctx.width, stream.cctx.height = scene.size
+        stream.codec_context.width, stream.codec_context.height = scene.size
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         container.mux(stream.encode())
