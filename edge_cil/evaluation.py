@@ -17,6 +17,8 @@ from edge_cil.console import progress
 from edge_cil.corruptions import corrupted_picture, parse_corruption
 from edge_cil.data.boxes import read_boxes
 from edge_cil.data.dataset import read_dataset
+from edge_cil.data.mvtec import Part, read_parts
+from edge_cil.inspection_evaluation import auroc, evaluate_parts
 from edge_cil.settings import EvalSettings
 from edge_cil_runtime.classify.preprocess import decode
 from edge_cil_runtime.errors import EdgeCilError
@@ -44,6 +46,8 @@ def evaluate(
     settings = EvalSettings(**options)
     if not isinstance(data, str | os.PathLike):
         return _evaluate_boxes(model, data, settings)
+    if model.refresh().inspectors and (parts := read_parts(data)):
+        return _evaluate_parts(model, parts, settings)
     if boxed := read_boxes(data, "test"):
         return _evaluate_boxes(model, boxed, settings)
     images = [(path, name) for name, paths in read_dataset(data, "test").items() for path in paths]
@@ -66,6 +70,10 @@ def evaluate(
     report = score(shown[1:], [name for _, name in images], model.classifier.names, len(unreadable))
     report["unreadable"] = sorted(map(str, unreadable))
     _warn_of_unscored(report)
+    if not model.snapshot.inspectors and (Path(data) / "test").is_dir() and read_parts(data):
+        log.warning(
+            "this says nothing of defects: the model inspects no class. To inspect one, teach it with --inspect"
+        )
     if settings.realtime:
         answered = score(list(answers.values()), [images[index or 0][1] for index in answers], model.classifier.names)
         accuracy = None if report["accuracy"] is None else answered["scored"]["accuracy"]
@@ -74,9 +82,19 @@ def evaluate(
     return report | cost(list(answers.values())) | {"backend": backend.name, "precision": backend.precision}
 
 
-def _evaluate_boxes(model: StreamingModel, photos: Sequence[BoxedPhoto], settings: EvalSettings) -> dict[str, Any]:
+def _evaluate_parts(model: StreamingModel, parts: Sequence[Part], settings: EvalSettings) -> dict[str, Any]:
+    _refuse_stream_options(settings, "good and defective parts")
+    (report, results), backend = evaluate_parts(model, parts), model.snapshot.encoder
+    return report | cost(results) | {"backend": backend.name, "precision": backend.precision}
+
+
+def _refuse_stream_options(settings: EvalSettings, data: str) -> None:
     if settings.corruption or settings.realtime or settings.adapt != "off":
-        raise EdgeCilError("--corruption, --realtime and --adapt do not apply to photos with boxes")
+        raise EdgeCilError(f"--corruption, --realtime and --adapt do not apply to {data}")
+
+
+def _evaluate_boxes(model: StreamingModel, photos: Sequence[BoxedPhoto], settings: EvalSettings) -> dict[str, Any]:
+    _refuse_stream_options(settings, "photos with boxes")
     return evaluate_boxes(model, photos)
 
 
@@ -202,7 +220,5 @@ def _calibration_error(confidence: np.ndarray, right: np.ndarray) -> float | Non
 
 
 def _auroc(known: np.ndarray, unseen: np.ndarray) -> float | None:
-    if not len(known) or not len(unseen):
-        return None
-    below = sum(np.searchsorted(np.sort(unseen), known, side) for side in ("left", "right"))
-    return round(float(np.mean(below)) / (2 * len(unseen)), 4)
+    area = auroc(unseen, known)
+    return None if area is None else round(area, 4)

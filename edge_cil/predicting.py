@@ -6,12 +6,14 @@ from pathlib import Path
 
 from PIL import Image
 
-from edge_cil_runtime.drawing import caption, draw_banner, draw_box, draw_objects
+from edge_cil_runtime.drawing import caption, draw_banner, draw_box, draw_inspection, draw_objects
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import expand_folders, open_image
+from edge_cil_runtime.limits import DEFAULT_THRESHOLD
 from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.results import Result
 from edge_cil_runtime.sources.frames import Roi
+from edge_cil_runtime.threads import ordered_map
 
 LEAST_SIDE = 320  # a smaller photo is enlarged, so that its text fits
 
@@ -22,11 +24,9 @@ def predict_all(
     """A photo that cannot be read does not stop the others. All such errors are raised together at the end."""
     photos, errors = [str(path) for path in expand_folders(paths)], []
     targets = _targets(photos, Path(save)) if save else {}
-    for photo in photos:
-        try:
-            result = model.predict(photo, roi=roi, threshold=threshold)
-        except EdgeCilError as error:
-            errors.append(str(error))
+    for photo, result in zip(photos, predict_each(model, photos, roi, threshold), strict=True):
+        if isinstance(result, EdgeCilError):
+            errors.append(str(result))
             continue
         if save:
             _save(drawn(result), targets[photo])
@@ -35,14 +35,32 @@ def predict_all(
         raise EdgeCilError("\n".join(dict.fromkeys(errors)))
 
 
+def predict_each(
+    model: Model, photos: Sequence[str], roi: Roi | None = None, threshold: float = DEFAULT_THRESHOLD
+) -> Iterator[Result | EdgeCilError]:
+    """Answer photos in order. A model that inspects works on several at once, unless it has a budget to keep."""
+
+    def predict(photo: str) -> Result | EdgeCilError:
+        try:
+            return model.predict(photo, roi=roi, threshold=threshold)
+        except EdgeCilError as error:
+            return error
+
+    if model.budget is not None or not model.snapshot.inspectors:
+        return map(predict, photos)
+    at_once = 2 * model.snapshot.encoder.max_batch
+    return ordered_map(predict, photos, at_once, at_once)
+
+
 def describe(result: Result) -> str:
     """Give a line for the photo or, if the model finds objects, one for each object."""
     if result.objects is None:
         return f"{result.source}\t{result.describe()}"
-    lines = [
-        f"{result.source}\t{one.label or 'unknown'}\t{one.confidence:.0%}\t{','.join(map(str, one.box))}"
+    rows = [
+        (one.label or "unknown", f"{one.confidence:.0%}", ",".join(map(str, one.box)), one.inspected.describe())
         for one in result.objects
     ]
+    lines = ["\t".join(filter(None, (result.source, *row))) for row in rows]
     return "\n".join(lines) or f"{result.source}\tno objects"
 
 
@@ -51,10 +69,11 @@ def drawn(result: Result) -> Image.Image:
     image = open_image(result.picture())
     scale = max(1, -(-LEAST_SIDE // max(image.size)))
     image = image.resize((scale * image.width, scale * image.height), Image.Resampling.NEAREST)
+    draw_inspection(image, result.verdicts)
     if result.region:
         draw_box(image, result.region.box(image.size))
     if result.objects is None:
-        draw_banner(image, caption(result.label, result.confidence))
+        draw_banner(image, caption(result.label, result.confidence, result.inspected))
     else:
         draw_objects(image, result.objects, (scale, scale))
     return image

@@ -17,7 +17,7 @@ from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.teach.draft import Draft
 from edge_cil_runtime.teach.editor import Editor
 from edge_cil_runtime.teach.intake import embed_jpegs
-from edge_cil_runtime.teach.patches import compute_patches
+from edge_cil_runtime.teach.patches import patches_for
 from edge_cil_runtime.teach.report import counted
 from edge_cil_runtime.teach.transfer import install
 
@@ -85,7 +85,7 @@ def _learn_photos(old: Draft, new: Editor) -> None:
         features = embed_jpegs(ids, read, new.snapshot())
     with new.write() as draft:
         draft.receive(old.log.records(), features)
-        draft.add_patches(compute_patches(draft.missing_patches(), old.store.kept.read, new.snapshot))
+        draft.add_patches(patches_for(draft, draft.missing_patches(), old.store.kept.read, new.snapshot))
         draft.configure(reject_rate=old.manifest.reject_rate)
         draft.commit("rebuild")
 

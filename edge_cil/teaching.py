@@ -18,7 +18,7 @@ from edge_cil_runtime.errors import EdgeCilError, require
 from edge_cil_runtime.images import ImageLike, expand_folders, is_image_name, open_image
 from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.model.kept import shrink
-from edge_cil_runtime.model.manifest import Preprocessing
+from edge_cil_runtime.model.manifest import Network, Preprocessing
 from edge_cil_runtime.model.names import clean_name, name_key
 from edge_cil_runtime.model.origins import View
 from edge_cil_runtime.model.store import Store
@@ -29,12 +29,20 @@ from edge_cil_runtime.sources.opening import open_source
 from edge_cil_runtime.teach.boxed import BoxedPhoto, check_photos, of_class
 from edge_cil_runtime.teach.burst import best_frames
 from edge_cil_runtime.teach.draft import check_reject_rate
+from edge_cil_runtime.teach.inspected import detailed
 from edge_cil_runtime.teach.intake import NamedImage, decode_photos
 from edge_cil_runtime.teach.report import TeachReport
 
 log = logging.getLogger("edge_cil")
 
 BURST = 100  # the number of frames to choose from, however long the filming takes
+DETAILED_BURST = 32  # the same for an inspected class, whose frames are held at up to their full size
+INSPECTION_BACKBONE = {
+    "backbone": "vit_small_patch14_dinov2.lvd142m",
+    "size": 168,
+    "depth": 10,
+    "patch_blocks": "4,7,10",
+}
 CAMERA_GRACE = 5.0  # seconds to wait beyond the filming time for a camera that has stopped
 
 
@@ -52,6 +60,8 @@ def teach(
     reject_rate: float | None = None,
     empty: bool | None = None,
     use_boxes: bool = True,
+    inspect: bool | None = None,
+    defective: bool = False,
 ) -> TeachReport:
     clean_name(name)
     check_reject_rate(reject_rate)
@@ -64,10 +74,14 @@ def teach(
     with ExitStack() as stack:
         if not store.exists():
             store.check_vacant()
+            if defective or (inspect and empty):
+                raise EdgeCilError(f"{folder} is not a model yet; create it from good parts, with --inspect alone")
             folder = stack.enter_context(tempfile.TemporaryDirectory()) if dry_run else folder
             if boxed:
                 check_photos(boxed)
                 creating = box_options(creating)
+            elif inspect:
+                creating = inspection_options(creating)
             trainer = _trainer(
                 folder, creating, f"{store.folder} is not a model, and to create one", False if dry_run else keep_photos
             )
@@ -75,14 +89,37 @@ def teach(
                 pass  # a bad photo must not leave an empty model behind
             log.info("%s is a new model", "this" if dry_run else folder)
             trainer.create()
-        elif "backbone" in creating and creating["backbone"] != store.manifest().network.backbone.name:
+        elif not creating.items() <= _settings_of(store.manifest().network).items():
             _trainer(folder, creating, f"{folder} has its backbone, and to compare another")  # refuses another
         model = stack.enter_context(Model(folder, loading))
         if source:
             if not roi and (region := kept_region(store, source)):
                 roi = astuple(region)
-            (images, view), roi = _film(source, seconds, roi, model.snapshot.preprocessing), None
-        return model.teach(name, images, dry_run, keep_photos, reject_rate, roi=roi, empty=empty, view=view)
+            entry = model.editor.read().find(name)
+            in_detail = bool(entry and "inspect" in entry.marks) if inspect is None else inspect
+            (images, view), roi = _film(source, seconds, roi, model.snapshot.preprocessing, in_detail), None
+        return model.teach(
+            name,
+            images,
+            dry_run,
+            keep_photos,
+            reject_rate,
+            roi=roi,
+            empty=empty,
+            inspect=inspect,
+            defective=defective,
+            view=view,
+        )
+
+
+def inspection_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options of a new model that is to inspect. What the user gave wins."""
+    suits = options.get("backbone", INSPECTION_BACKBONE["backbone"]) == INSPECTION_BACKBONE["backbone"]
+    return {**(INSPECTION_BACKBONE if suits else {}), **options}
+
+
+def _settings_of(network: Network) -> dict[str, Any]:
+    return {"backbone": network.backbone.name, "size": network.preprocessing.size}
 
 
 def _boxes_of(name: str, paths: Sequence[str]) -> list[BoxedPhoto]:
@@ -116,7 +153,7 @@ def _trainer(folder: str, creating: Mapping[str, Any], purpose: str, keep_photos
 
 
 def _film(
-    source: Source, seconds: float, roi: Roi | None, preprocessing: Preprocessing
+    source: Source, seconds: float, roi: Roi | None, preprocessing: Preprocessing, in_detail: bool
 ) -> tuple[list[NamedImage], View | None]:
     log.info("filming for %g seconds: turn and move the object", seconds)
     stop, burst, due, region = threading.Event(), [], -math.inf, None
@@ -131,8 +168,9 @@ def _film(
                 break
             elif frame.time >= due:
                 region = Region.of(roi, picture_size(frame.picture)) if roi else None
-                burst.append(shrink(open_image(crop(frame.picture, region)), enough_side(preprocessing)))
-                due = frame.time + seconds / BURST
+                image = open_image(crop(frame.picture, region))
+                burst.append(detailed(image) if in_detail else shrink(image, enough_side(preprocessing)))
+                due = frame.time + seconds / (DETAILED_BURST if in_detail else BURST)
     finally:
         timer.cancel()
         stop.set()

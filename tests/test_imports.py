@@ -48,7 +48,7 @@ def test_imports_point_downwards(level):
 RUNTIME_LAYERS = [  # from the bottom
     {"__init__", "errors", "limits", "settings", "threads", "probes", "bit_depth", "images", "events", "zones"},
     *({name} for name in ("sources", "model", "network", "backends", "inference", "inspection", "classify")),
-    {"found", "detect"},
+    {"found", "detect", "inspecting"},
     {"snapshot", "results", "drawing"},
     {"items"},
     *(

@@ -49,7 +49,10 @@ def predict(
     as_json: bool,
     loading: dict[str, Any],
 ) -> None:
-    """Classify images, or folders of them. A model that was taught boxes finds the objects in each."""
+    """Classify images, or folders of them. A model that was taught boxes finds the objects in each.
+
+    A model that was taught with --inspect also says whether each shows a defect.
+    """
     from edge_cil.predicting import describe, predict_all
 
     with edge_cil.load(model, **loading) as loaded:
@@ -67,7 +70,7 @@ def predict(
 def evaluate(
     model: str, data: str, as_json: bool, options: dict[str, Any], loading: dict[str, Any], plastic: dict[str, Any]
 ) -> None:
-    """Measure accuracy, rejection and latency on labelled images, or mAP50 on images with boxes."""
+    """Measure accuracy, rejection and latency on labelled images, mAP50 on images with boxes, or AUROC on defects."""
     with edge_cil.load(model, **loading) as loaded:
         if not loaded.classifier.names:
             raise EdgeCilError(f"{model} has no classes")
@@ -76,6 +79,8 @@ def evaluate(
         print_json(report)
     elif "map50" in report:
         _print_box_evaluation(report)
+    elif "inspection" in report:
+        _print_inspection(report)
     else:
         _print_evaluation(report)
     if report["unreadable"]:
@@ -100,6 +105,24 @@ def _print_evaluation(report: dict[str, Any]) -> None:
             nested = value.items() if isinstance(value, dict) else [("", value)]
             rows += [[f"{title} {part}".replace("_", " "), figure] for part, figure in nested if figure is not None]
     print_table(["measure (rates in %)", "value"], rows)
+
+
+def _print_inspection(report: dict[str, Any]) -> None:
+    columns = {
+        "good": "good",
+        "defective": "defective",
+        "auroc": "AUROC %",
+        "good_rejected": "good rejected %",
+        "defects_caught": "defects caught %",
+        "pixel_auroc": "pixel AUROC %",
+    }
+    products = report["products"]
+    kinds = [[name, kind, *own.values()] for name, one in products.items() for kind, own in one["kinds"].items()]
+    if len(kinds) > len(products):
+        print_table(["product", "defect", "images", "caught %"], kinds)
+        click.echo()
+    rows = [*products.items(), *([("all", report["inspection"])] if len(products) > 1 else [])]
+    print_table(["product", *columns.values()], [[name, *map(one.get, columns)] for name, one in rows])
 
 
 def _print_box_evaluation(report: dict[str, Any]) -> None:

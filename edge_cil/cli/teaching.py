@@ -33,7 +33,8 @@ reject_rate_option = click.option(
     "--reject-rate",
     type=float,
     metavar="FRACTION",
-    help=f"The fraction of known things to call unknown.  [default: as before; at first {DEFAULT_REJECT_RATE}]",
+    help=f"The fraction of known things to call unknown, and of good parts to reject.  "
+    f"[default: as before; at first {DEFAULT_REJECT_RATE}]",
 )
 restore_option = click.option(
     "--restore", is_flag=True, help="Also add photos and classes that were forgotten or moved."
@@ -56,13 +57,17 @@ def editing(model: str) -> "Editor":
 @click.option("--seconds", type=click.FloatRange(0.1, 60), default=5.0, show_default=True, help="How long to film.")
 @roi_option
 @click.option("--empty/--no-empty", default=None, help="Whether this class means that nothing is there.")
+@click.option(
+    "--inspect/--no-inspect", default=None, help="Whether this class's photos are good parts to inspect others against."
+)
+@click.option("--defective", is_flag=True, help="These photos show defects of an inspected class.")
 @click.option("--no-boxes", is_flag=True, help="Teach whole photos, even if COCO, YOLO or VOC files give their boxes.")
 @click.option("--dry-run", is_flag=True, help="Show the report, and change nothing.")
 @keep_photos_option
 @reject_rate_option
 @json_option
 @settings_options(LoadSettings, "loading", only=("backend", "top_k"))
-@settings_options(TrainSettings, "creating", only=("backbone",))
+@settings_options(TrainSettings, "creating", only=("backbone", "size"))
 def teach(
     model: str,
     name: str,
@@ -71,6 +76,8 @@ def teach(
     seconds: float,
     roi: "Roi | None",
     empty: bool | None,
+    inspect: bool | None,
+    defective: bool,
     no_boxes: bool,
     dry_run: bool,
     keep_photos: bool | None,
@@ -104,6 +111,8 @@ def teach(
         reject_rate,
         empty,
         not no_boxes,
+        inspect,
+        defective,
     )
     print_json(asdict(report)) if as_json else click.echo(_describe(report))
 
@@ -119,6 +128,7 @@ def _describe(report: "TeachReport") -> str:
         lines.append(f"Some of its photos are also in: {', '.join(report.also_in)}. forget --photo removes one.")
     for photo in report.suspects:
         likeness = f"looks like {photo.looks_like}" if photo.looks_like else "is unlike the others"
+        likeness = "looks defective" if report.inspection else likeness
         lines.append(f"Suspect photo: {f'{photo.source} ({photo.id})' if photo.source else photo.id} {likeness}.")
     if report.accuracy_range:
         lines.append("Expect {}% to {}% of new photos to be recognised.".format(*report.accuracy_range))
@@ -126,6 +136,12 @@ def _describe(report: "TeachReport") -> str:
         nearest = f"Not likely to be confused; the nearest class is {report.confusions[0].name}."
         lines.append(f"Likely to be confused with: {', '.join(likely)}." if likely else nearest)
         lines.append(f"The other classes lose {report.old_classes_lose:.1f} points to it.")
+    if (inspection := report.inspection) and inspection.good_rejected is not None:
+        lines.append(f"It is inspected against {counted(inspection.references, 'good photo', 'good photos')}.")
+        lines.append(f"Expect about {inspection.good_rejected:g}% of good parts to be rejected.")
+        if inspection.defects_caught is not None:
+            known = counted(inspection.defective, "known defect", "known defects")
+            lines.append(f"The threshold catches {inspection.defects_caught:.0f}% of its {known}.")
     return "\n".join([*lines, report.advice])
 
 

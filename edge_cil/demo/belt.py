@@ -18,6 +18,7 @@ FRAMES_PER_PART = 24
 SLIDING, TURNING = 6, 8 * FPS  # frames, on the endless belt
 SMALL_SIDE, SPACING, LANES, SPEED = 130, 90, (105, 255), 14  # pixels, and pixels a frame, on the crowded belt
 EMPTY = "empty belt"
+DAMAGED = "damaged "  # before a part's name
 CANVAS = 400  # parts are drawn large, and scaled down to smooth their edges
 HOLE = (0, 0, 0, 0)
 
@@ -83,6 +84,12 @@ def _knob(draw: Draw) -> None:
         draw.circle((x, y), 68, "#9a6fd8")
     draw.circle((200, 200), 85, "#7a4fc0", "#4c2d86", 6)
     draw.line((200, 200, 270, 200), "#f4efff", 16)
+
+
+def _damage(draw: Draw) -> None:
+    """A piece is broken off the rim, and a crack runs inwards from it."""
+    draw.line([(330, 215), (285, 240), (270, 205), (235, 225)], "#1c1a18", 10, "curve")
+    draw.polygon([(400, 130), (325, 175), (345, 205), (305, 225), (340, 255), (400, 290)], HOLE)
 
 
 PARTS: dict[str, Callable[[Draw], None]] = {
@@ -170,7 +177,9 @@ def _sprite(name: str, random: np.random.Generator) -> Image.Image:
 
 def _posed(name: str, angle: float, side: int, resampling: Image.Resampling) -> Image.Image:
     sprite = Image.new("RGBA", (CANVAS, CANVAS))
-    PARTS[name](ImageDraw.Draw(sprite))
+    PARTS[name.removeprefix(DAMAGED)](ImageDraw.Draw(sprite))
+    if name.startswith(DAMAGED):
+        _damage(ImageDraw.Draw(sprite))
     sprite = sprite.rotate(angle, resampling).resize((side, side))
     shadow = Image.new("RGBA", sprite.size)
     shadow.putalpha(sprite.getchannel("A").point(lambda alpha: alpha // 2).filter(ImageFilter.GaussianBlur(4)))

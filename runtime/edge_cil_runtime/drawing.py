@@ -5,19 +5,26 @@ import subprocess
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from PIL import Image, ImageDraw, ImageFont
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from edge_cil_runtime.found import FoundObject
+from edge_cil_runtime.inspection.verdict import Verdict, VerdictFields, heat_map
 
 Colour = tuple[int, int, int]
 
 KNOWN, UNKNOWN, ALERT, PLAIN = (110, 231, 160), (251, 191, 36), (248, 113, 113), (226, 232, 240)
 BACKDROP = (15, 23, 42, 200)
+WARM, HOT, HEAT_OPACITY = (255, 220, 0), (255, 0, 0), 0.55
+HEAT_RANGE = 0.85, 1.3  # the anomaly scores at which the tint begins, and is fully red
 LEAST_TEXT = 12  # pixels
 
 
-def caption(label: str | None, confidence: float) -> tuple[str, Colour]:
+def caption(label: str | None, confidence: float, inspected: VerdictFields | None = None) -> tuple[str, Colour]:
     """Return an answer's text and its colour."""
+    if inspected and (verdict := inspected.describe()):
+        colours = {True: ALERT, False: KNOWN, None: UNKNOWN}
+        return f"{label or 'unknown'}  {verdict}", colours[inspected.defect]
     return ("unknown", UNKNOWN) if label is None else (f"{label}  {confidence:.0%}", KNOWN)
 
 
@@ -45,9 +52,22 @@ def draw_box(image: Image.Image, box: Sequence[float], text: str = "", colour: C
 def draw_objects(image: Image.Image, objects: Iterable[FoundObject], scale: tuple[float, float] = (1, 1)) -> None:
     """Draw each object. `scale` is the picture's width and height over those of the source that the boxes refer to."""
     for one in objects:
-        text, colour = caption(one.label, one.confidence)
+        text, colour = caption(one.label, one.confidence, one.inspected)
         box = [side * factor for side, factor in zip(one.box, scale * 2, strict=True)]
         draw_box(image, box, text if one.id is None else f"#{one.id} {text}", colour)
+
+
+def draw_inspection(image: Image.Image, verdicts: Sequence[Verdict]) -> None:
+    """Tint a picture of the source by its heat map, from clear through yellow to red, and outline each defect."""
+    if not verdicts:
+        return
+    scores = heat_map(verdicts, image.size)
+    levels = Image.fromarray((np.interp(scores, HEAT_RANGE, (0, 255))).astype(np.uint8))
+    tint = ImageOps.colorize(levels, WARM, HOT)
+    image.paste(tint, mask=levels.point(lambda level: min(2 * level, 255) * HEAT_OPACITY))
+    scale = np.divide(image.size, verdicts[0].source_size)
+    for defect in (defect for verdict in verdicts for defect in verdict.defects()):
+        draw_box(image, np.multiply(defect.box, np.tile(scale, 2)).tolist(), f"{defect.score:.2f}", ALERT)
 
 
 def font_for(text: str, size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:

@@ -20,6 +20,7 @@ EventKind = Literal[
     "uncertain_full",
     "items_full",
     "too_many_objects",
+    "uninspected",
     "other_region",
     "correction_started",
     "correction_ended",
@@ -34,6 +35,7 @@ EventKind = Literal[
     "totals",
 ]
 FINDINGS = ("state", "item", "totals")  # these tell what the camera saw; the others are notices, which are logged
+VERDICTS = {False: "good", True: "defective", None: "uninspected"}  # by `defect`
 
 ItemCounts = Mapping[tuple[str | None, str | None], int]  # by label and direction
 
@@ -68,20 +70,38 @@ class Event:
 
 @dataclass(frozen=True, kw_only=True)
 class StateEvent(Event):
-    """A zone's label has changed."""
+    """A zone's label or verdict has changed."""
 
     label: str | None
     confidence: float
     previous: str | None
     time: float  # seconds into the stream
+    verdict: Mapping[str, Any] = field(default_factory=dict)  # `defect` and the like, if the model inspects
 
     @classmethod
-    def of(cls, label: str | None, confidence: float, previous: str | None, time: float, zone: str | None) -> Event:
+    def of(
+        cls,
+        label: str | None,
+        confidence: float,
+        previous: str | None,
+        time: float,
+        zone: str | None,
+        verdict: Mapping[str, Any] = {},
+    ) -> Event:
         message = label or "unknown"
-        return cls("state", message, zone=zone, label=label, confidence=confidence, previous=previous, time=time)
+        return cls(
+            "state",
+            message,
+            zone=zone,
+            label=label,
+            confidence=confidence,
+            previous=previous,
+            time=time,
+            verdict=verdict,
+        )
 
     def details(self) -> dict[str, Any]:
-        state = {"label": self.label, "confidence": self.confidence, "previous": self.previous}
+        state = {"label": self.label, "confidence": self.confidence, "previous": self.previous, **self.verdict}
         return {"state": state, "time": self.time}
 
 
@@ -93,19 +113,26 @@ class TotalsEvent(Event):
     unknown: int
     directions: dict[str, dict[str, Any]]  # with a line, `counts` and `unknown` for each direction
     since: str  # when it was last reset
+    verdicts: dict[str, int] = field(default_factory=dict)  # `good`, `defective` and `uninspected`, once there is one
 
     @classmethod
-    def of(cls, items: ItemCounts, since: str, camera: str, zone: str | None) -> "TotalsEvent":
+    def of(
+        cls, items: ItemCounts, since: str, camera: str, zone: str | None, verdicts: Mapping[str, int] = {}
+    ) -> "TotalsEvent":
         ways = sorted({way for _, way in items if way})
         directions = {way: _by_label({key: n for key, n in items.items() if key[1] == way}) for way in ways}
         whole = _by_label(items)
         named = [*whole["counts"].items(), ("unknown", whole["unknown"])]
+        verdicts = {name: verdicts.get(name, 0) for name in VERDICTS.values() if verdicts}
+        named += [(name, count) for name, count in verdicts.items() if name != "good"]
         message = ", ".join(f"{label} {count}" for label, count in named if count) or "no items"
-        return cls("totals", message, camera=camera, zone=zone, directions=directions, since=since, **whole)
+        return cls(
+            "totals", message, camera=camera, zone=zone, directions=directions, since=since, verdicts=verdicts, **whole
+        )
 
     def details(self) -> dict[str, Any]:
         directions = {"directions": self.directions} if self.directions else {}
-        return {"counts": self.counts, "unknown": self.unknown, **directions, "since": self.since}
+        return {"counts": self.counts, "unknown": self.unknown, **self.verdicts, **directions, "since": self.since}
 
 
 def _by_label(items: ItemCounts) -> dict[str, Any]:

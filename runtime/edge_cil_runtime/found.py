@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from edge_cil_runtime.classify.classifier import Answer
+from edge_cil_runtime.inspection.verdict import Verdict, VerdictFields, verdict_fields
 
 Box = tuple[int, int, int, int]  # left, top, right and bottom, in pixels
 
@@ -14,6 +15,16 @@ def to_box(fractions: Sequence[float], size: tuple[int, int]) -> Box:
     left, top, right, bottom = (round(float(one) * side) for one, side in zip(fractions, size * 2, strict=True))
     left, top = min(left, size[0] - 1), min(top, size[1] - 1)
     return left, top, max(right, left + 1), max(bottom, top + 1)
+
+
+def placed(answer: Answer, corner: Sequence[int], source_size: tuple[int, int] | None = None) -> Answer:
+    """Return the answer to a crop, with its verdict in the pixels of the picture in which the crop has this corner."""
+    verdict = answer.inspection
+    return (
+        replace(answer, inspection=verdict.moved(corner[0], corner[1], source_size))
+        if isinstance(verdict, Verdict)
+        else answer
+    )
 
 
 @dataclass(frozen=True)
@@ -32,11 +43,23 @@ class FoundObject:
     answer: Answer | None = field(default=None, compare=False, repr=False)  # the classifier's answer to its crop
     certainty: float = field(default=1.0, compare=False, repr=False)  # the detector's, that it is an object at all
 
-    def moved(self, right: int, down: int) -> "FoundObject":
+    @property
+    def inspected(self) -> VerdictFields:
+        """Its `defect`, `anomaly_score` and `defects`, if the model inspects."""
+        return verdict_fields([self.answer.inspection] if self.answer else [])
+
+    def moved(self, right: int, down: int, source_size: tuple[int, int] | None = None) -> "FoundObject":
         """Return it with its box shifted by these pixels."""
         left, top, far, bottom = self.box
-        return replace(self, box=(left + right, top + down, far + right, bottom + down))
+        answer = self.answer and placed(self.answer, (right, down), source_size)
+        return replace(self, box=(left + right, top + down, far + right, bottom + down), answer=answer)
 
     def to_dict(self) -> dict[str, Any]:
         followed = {} if self.id is None else {"id": self.id}
-        return {"box": list(self.box), "label": self.label, "confidence": self.confidence, **followed}
+        return {
+            "box": list(self.box),
+            "label": self.label,
+            "confidence": self.confidence,
+            **followed,
+            **self.inspected.to_dict(),
+        }

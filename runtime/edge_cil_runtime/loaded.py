@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache
 from numbers import Real
 from time import perf_counter
@@ -15,18 +16,21 @@ from typing import TypeVar
 from edge_cil_runtime.backends import open_encoder
 from edge_cil_runtime.backends.base import Encoder
 from edge_cil_runtime.classify.classifier import Classifier
-from edge_cil_runtime.classify.preprocess import cut_out, load_pixels
+from edge_cil_runtime.classify.preprocess import cut_out, picture_size
+from edge_cil_runtime.detect.detector import DETECTOR
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.events import Emit, Event
+from edge_cil_runtime.found import placed
 from edge_cil_runtime.images import ImageLike, describe, open_image
 from edge_cil_runtime.inference import InferenceQueue, ModelClosed, Priority
+from edge_cil_runtime.inspecting import Inspectors
 from edge_cil_runtime.limits import DEFAULT_THRESHOLD
 from edge_cil_runtime.model.origins import View
 from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.probes import probe_pictures
 from edge_cil_runtime.results import Result
 from edge_cil_runtime.settings import LoadSettings
-from edge_cil_runtime.snapshot import Sample, Snapshot
+from edge_cil_runtime.snapshot import Snapshot
 from edge_cil_runtime.sources.frames import Roi
 from edge_cil_runtime.sync.exchange import SyncReport, sync
 from edge_cil_runtime.sync.local import LocalPeer
@@ -96,6 +100,8 @@ class Model:
     ) -> Result:
         """Classify one image, always with the unadapted network. A model that was taught boxes also finds `objects`.
 
+        A model that inspects also gives `defect`, `anomaly_score`, `defects` and `heat_map()`.
+
         Args:
             image: A path, a file's bytes, a PIL image or an RGB array.
             name: What to call the image in the result and in errors. By default it is the path.
@@ -115,14 +121,15 @@ class Model:
         picture, region, corner = (image, None, (0, 0)) if roi is None else cut_out(image, roi, name)
         if snapshot.finds_objects:
             picture = open_image(picture, name=name)
-        sample = Sample(load_pixels(picture, snapshot.preprocessing, name), seconds=perf_counter() - started)
+        sample = replace(snapshot.sample(picture, name), seconds=perf_counter() - started)
         [answer] = snapshot.answer([sample], top_k, Priority.REQUEST, self.deadline(started))
         path = image if isinstance(image, str | os.PathLike) else None  # the caller already holds any other kind
         found = snapshot.find(picture, threshold=threshold) if snapshot.finds_objects else None
         if answer.label is None and not found and (hint := snapshot.region_hint(region)) and hint != self._hint:
             log.warning("%s", hint)
             self._hint = hint
-        objects = found and [one.moved(*corner) for one in found]
+        size = picture_size(image) if region and snapshot.inspectors else None
+        answer, objects = placed(answer, corner, size), found and [one.moved(*corner, size) for one in found]
         passes = answer.passes + (0 if found is None else snapshot.passes_to_find(found))
         name, seconds = name or describe(image), perf_counter() - started
         return Result.of(
@@ -139,6 +146,8 @@ class Model:
         *,
         roi: Roi | None = None,
         empty: bool | None = None,
+        inspect: bool | None = None,
+        defective: bool = False,
         view: View | None = None,
     ) -> TeachReport:
         """Add photos to a class, and create the class if it is new.
@@ -151,6 +160,9 @@ class Model:
             keep_photos, reject_rate: Change these settings of the model, as `configure` does.
             roi: Teach only this part of each photo, given as for `predict`. The class remembers it.
             empty: Whether this class means that nothing is there. By default that stays as it was.
+            inspect: Whether this class's photos are good parts, against which new pictures are inspected.
+                By default that stays as it was.
+            defective: These photos show defects of an inspected class. They sharpen its threshold.
             view: The region or zone to remember, for pictures that are already cut out of their frames.
 
         Returns:
@@ -161,7 +173,16 @@ class Model:
         """
         given = [photos] if isinstance(photos, BoxedPhoto) else photos
         return self.editor.teach(
-            name, given, self.refresh(), dry_run, keep_photos, reject_rate, roi=roi, view=view, marks={"empty": empty}
+            name,
+            given,
+            self.refresh(),
+            dry_run,
+            keep_photos,
+            reject_rate,
+            roi=roi,
+            view=view,
+            marks={"empty": empty, "inspect": inspect},
+            defective=defective,
         )
 
     def sync(self, other: str | os.PathLike[str], dry_run: bool = False, token: str | None = None) -> SyncReport:
@@ -207,11 +228,12 @@ class Model:
             if old and stamp == self._stamp:
                 return old
             classifier = load_classifier(self.store, old.classifier if old else None)
-            digests = {one.blob for one in classifier.manifest.fitted.values()}
+            digests = {one.blob for name, one in classifier.manifest.fitted.items() if name == DETECTOR}
             blobs = {digest: (old and old.blobs.get(digest)) or self.store.get(digest) for digest in digests}
+            inspectors = Inspectors(classifier.manifest, self.store.get, old.inspectors if old else None)
             same_network = old and old.manifest.network == classifier.manifest.network
             queue = old.queue if old and same_network else self._start_engine(classifier).queue
-            self._snapshot = Snapshot(classifier, queue, blobs)
+            self._snapshot = Snapshot(classifier, queue, blobs, inspectors or None)
             self._stamp = stamp
             return self._snapshot
 

@@ -1,6 +1,7 @@
 """What users and sinks get for a photo or a frame."""
 
 from dataclasses import dataclass, field, fields, replace
+from numbers import Integral
 from typing import Annotated, Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from edge_cil_runtime.errors import EdgeCilError, pip_command
 from edge_cil_runtime.events import Event, TotalsEvent
 from edge_cil_runtime.found import Box, FoundObject
 from edge_cil_runtime.images import ImageLike, open_image
+from edge_cil_runtime.inspection.verdict import Defect, Uninspected, Verdict, VerdictFields, heat_map, verdict_fields
+from edge_cil_runtime.limits import MAX_PIXELS, MAX_SIDE
 from edge_cil_runtime.sources.frames import Region
 
 ITEM_TOP = 3  # the classes that an item lists
@@ -39,6 +42,11 @@ class Record:
     revision: int
     missed: bool | None = None  # whether it overran the budget, if there is one
     objects: Objects | None = None  # if the model or the stream finds objects
+    # A model that inspects has the next four. The first two are None where nothing was inspected.
+    defect: bool | None = None
+    anomaly_score: float | None = None  # above 1 is a defect
+    defects: list[Defect] | None = None  # the worst first
+    uninspected: Uninspected | None = None  # why there is no verdict
     # Only a stream's records have the rest.
     timestamp: str | None = None
     camera: str | None = None
@@ -66,20 +74,29 @@ class Record:
         values = {name: getattr(self, name) for name in (names if stream_fields else names[: names.index("timestamp")])}
         values["top"] = [dict(vars(candidate)) for candidate in self.top]
         values["objects"] = self.objects and [one.to_dict() for one in self.objects]
-        return {name: value for name, value in values.items() if value is not None or name == "label"}
+        inspected = self.inspected.to_dict()
+        return {
+            name: value
+            for name, value in (values | inspected).items()
+            if value is not None or name in ("label", *inspected)
+        }
+
+    @property
+    def inspected(self) -> VerdictFields:
+        return VerdictFields(self.defect, self.anomaly_score, self.defects, self.uninspected)
 
     def describe(self) -> str:
         """Give the answer as `edge-cil predict` prints it.
 
         Returns:
-            The label and its confidence, with a tab between them.
+            The label and its confidence, and any verdict, with tabs between them.
 
         Example:
             >>> print(model.predict("apple.jpg").describe())
         """
-        if self.label is not None:
-            return f"{self.label}\t{self.confidence:.0%}"
-        return "unknown" + (f"\t(nearest: {self.top[0].label})" if self.top else "")
+        nearest = f"\t(nearest: {self.top[0].label})" if self.top else ""
+        named = f"unknown{nearest}" if self.label is None else f"{self.label}\t{self.confidence:.0%}"
+        return "\t".join(filter(None, [named, self.inspected.describe()]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,18 +118,44 @@ class Result(Record):
 
     @classmethod
     def of(cls, answer: Answer, source: str, top_k: int, seconds: float, budget: float | None, **rest: Any) -> "Result":
+        missed = None if budget is None else seconds > budget
+        rest |= vars(verdict_fields(_outcomes(answer, rest.get("objects")), late=bool(missed)))
         return cls(
             source=source,
             latency_ms=round(1000 * seconds, 3),
             revision=answer.revision,
-            missed=None if budget is None else seconds > budget,
+            missed=missed,
             answer=answer,
-            **{"passes": answer.passes, **_verdict(answer, top_k), **rest},
+            **{"passes": answer.passes, **_naming(answer, top_k), **rest},
         )
 
     def saying(self, answer: Answer) -> "Result":
         """Return this frame's result with another answer's label and scores."""
-        return replace(self, **_verdict(answer, len(self.top)))
+        return replace(self, **_naming(answer, len(self.top)))
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        return [one for one in _outcomes(self.answer, self.objects) if isinstance(one, Verdict)]
+
+    def heat_map(self, size: tuple[int, int] | None = None) -> np.ndarray | None:
+        """Give the anomaly score of each pixel. Above 1 is a defect, and what was not inspected is 0.
+
+        Args:
+            size: Its width and height. By default they are those of the whole picture.
+
+        Returns:
+            A float32 array of shape (height, width), or None if nothing was inspected.
+
+        Example:
+            >>> defective_pixels = model.predict("cookie.jpg").heat_map() > 1
+        """
+        if size is not None and not (
+            np.shape(size) == (2,)
+            and all(isinstance(one, Integral) and 0 < one <= MAX_SIDE for one in size)
+            and size[0] * size[1] <= MAX_PIXELS
+        ):
+            raise EdgeCilError(f"a heat map's size must be a width and a height in pixels, not {size!r}")
+        return heat_map(verdicts, size and (size[0], size[1])) if (verdicts := self.verdicts) else None
 
     def to_supervision(self) -> Any:
         """Give the objects as a `supervision.Detections`, for that library's annotators, zones and trackers.
@@ -176,12 +219,21 @@ class ItemEvent(Event):
     familiarity: float
     box: Box  # of its best view
     direction: str | None = None  # in which it crossed the line, if there is one
+    defect: bool | None = None  # this and the next three are as in a result
+    anomaly_score: float | None = None
+    defects: list[Defect] | None = None
+    uninspected: Uninspected | None = None
     answer: Answer = field(compare=False, repr=False)
     picture: np.ndarray | None = field(default=None, compare=False, repr=False)  # its best view, in RGB
 
     @classmethod
     def of(cls, answer: Answer, **rest: Any) -> "ItemEvent":
-        return cls("item", answer.label or "unknown", answer=answer, **_verdict(answer, ITEM_TOP), **rest)
+        rest |= vars(verdict_fields([answer.inspection]))
+        return cls("item", answer.label or "unknown", answer=answer, **_naming(answer, ITEM_TOP), **rest)
+
+    @property
+    def inspected(self) -> VerdictFields:
+        return VerdictFields(self.defect, self.anomaly_score, self.defects, self.uninspected)
 
     def without_picture(self) -> Event:
         return replace(self, picture=None)
@@ -189,12 +241,20 @@ class ItemEvent(Event):
     def details(self) -> dict[str, Any]:
         top = [dict(vars(candidate)) for candidate in self.top]
         item = {"label": self.label, "confidence": self.confidence, "top": top, "familiarity": self.familiarity}
+        item |= self.inspected.to_dict()
         crossing = {"direction": self.direction} if self.direction else {}
         times = {"started": self.started, "ended": self.ended}
         return {"id": self.id, **times, **crossing, "item": {**item, "box": list(self.box), **crossing}}
 
 
-def _verdict(answer: Answer, top_k: int) -> dict[str, Any]:
+def _outcomes(answer: Answer, objects: list[FoundObject] | None) -> list[Verdict | Uninspected | None]:
+    """Where objects are found, it is they that are inspected, and not the whole picture."""
+    if objects is None or answer.inspection is None:
+        return [answer.inspection]
+    return [(one.answer and one.answer.inspection) or "cut_off" for one in objects] or ["nothing"]
+
+
+def _naming(answer: Answer, top_k: int) -> dict[str, Any]:
     best = np.argsort(-answer.probabilities, kind="stable")[:top_k]
     top = [Candidate(answer.names[index], float(answer.probabilities[index])) for index in best]
     confidence = top[0].confidence if top else 0.0

@@ -11,6 +11,7 @@ from PIL import Image
 
 from edge_cil_runtime.inspection.part import (
     ANGLES,
+    DIRECTIONS,
     SIDE,
     SIGNATURE_SHAPE,
     Part,
@@ -22,7 +23,8 @@ from edge_cil_runtime.inspection.part import (
 from edge_cil_runtime.inspection.window import UNTILED, Grid, Window, grid_for, scaled
 from edge_cil_runtime.model.store import Arrays
 
-SMALL = 0.5  # a part that spans less than this of the picture's short side is cropped to
+SMALL = 0.2  # a part whose circle covers less than this of the picture is cropped to
+TINY = 0.05  # and below this, it is located again in a crop
 CLOSE_UP = 1.15 * np.array([-1, -1, 1, 1])  # the box of that crop, in radii
 SEARCH = 1.6 * np.array([-1, -1, 1, 1])  # the box in which a small part is located more exactly
 MATCH = 0.5  # the least correlation at which two signatures show the same thing
@@ -54,11 +56,15 @@ class Picture:
     @cached_property
     def part(self) -> Part | None:
         part = find_part(self.thumbnail, self.size)
-        if not part or 2 * part.radius >= SMALL * min(self.size):
+        if not part or _coverage(part, self.size) >= TINY:
             return part
-        window = Window.around(part.centre, part.radius, 0, SEARCH, part.background)
-        exact = find_part(window.cut(self.image, SIDE).astype(np.float32), window.size)
-        return replace(exact, centre=window.corner + exact.centre) if exact else part
+        window = Window.around(part, 0, SEARCH)
+        exact = find_part(window.cut(self.image, SIDE, painted=False).astype(np.float32), window.size)
+        if not exact:
+            return part
+        return replace(
+            exact, centre=window.corner + exact.centre, reach=exact.reach + (window.corner / DIRECTIONS).real
+        )
 
     def view(self, window: Window) -> np.ndarray:
         """Return a window as the network's input. For the whole picture, it is the very array `pixels`."""
@@ -105,7 +111,7 @@ class Aligner:
         if abs(angle - quarters * math.pi / 2) <= NEARLY_SQUARE and _lies_as_in(self._boxes, part, whole):
             return whole
         box = self._boxes[matches[:, step].argmax()]
-        return Window.around(part.centre, part.radius, angle, box, part.background)
+        return Window.around(part, angle, box)
 
     def _quarter_turns(self, picture: Picture) -> int:
         matches = correlations(frame_signature(picture.thumbnail), self._frames)[:, :: ANGLES // 4].max(0)
@@ -118,14 +124,18 @@ class Aligner:
 
 def first_pose(pictures: Sequence[Picture]) -> Arrays:
     """Choose the pose of a new product from its first few photos. A typical one of them says what is upright."""
-    small = [(one, one.part) for one in pictures if one.part and 2 * one.part.radius < SMALL * min(one.size)]
-    if len(small) >= MOST * len(pictures):
-        picture, part = sorted(small, key=lambda one: one[1].radius)[len(small) // 2]
-        window = Window.around(part.centre, part.radius, 0, CLOSE_UP, part.background)
+    found = sorted(((one, one.part) for one in pictures if one.part), key=lambda one: _coverage(one[1], one[0].size))
+    typical = found[len(found) // 2] if len(found) >= MOST * len(pictures) else None
+    if typical and _coverage(typical[1], typical[0].size) < SMALL:
+        picture, window = typical[0], Window.around(typical[1], 0, CLOSE_UP)
     else:
         picture = sorted(pictures, key=lambda one: one.size[0] / one.size[1])[len(pictures) // 2]
         window = Window.whole(picture.size)
     return pose_of(picture.view(window), window, grid_for(window.size))
+
+
+def _coverage(part: Part, size: tuple[int, int]) -> float:
+    return math.pi * part.radius**2 / math.prod(size)
 
 
 def _best_turn(matches: np.ndarray) -> int:

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from edge_cil_runtime.inspection.alignment import Aligner
-from edge_cil_runtime.inspection.memory import Distances, Memory
+from edge_cil_runtime.inspection.memory import Distances, Memory, Shown
 from edge_cil_runtime.inspection.part import SIGNATURE_SHAPE
 from edge_cil_runtime.inspection.threshold import Scale, Threshold
 from edge_cil_runtime.inspection.verdict import DIGITS, Heat, Verdict
@@ -47,7 +47,7 @@ def fit_inspector(good: Sequence[Arrays], defective: Sequence[Arrays] = ()) -> A
     fitted = {"defects": np.empty(0)}
     for kind, (levels, photos) in _banks(good).items():
         arrays, scores = Memory.fit(levels, photos)
-        arrays["held_out"] = np.stack([scores[photos == photo].max(0) for photo in np.unique(photos)])
+        fitted[f"{kind}.held_out"] = np.stack([scores[photos == photo].max(0) for photo in np.unique(photos)])
         fitted |= {f"{kind}.{name}": array for name, array in arrays.items()}
     if defective:
         inspector = Inspector("", good, fitted, 0.5)
@@ -96,18 +96,18 @@ class Inspector:
     def inspect(self, levels: np.ndarray, windows: Sequence[Window], size: tuple[int, int]) -> Verdict:
         """Judge a picture of this size, from the `levels` of the windows that `aligner` chose."""
         side = math.isqrt(levels.shape[1])
-        compared = self._compare(levels, [window.inside(size, side) for window in windows])
+        compared = self._compare(levels, [window.shown(side) for window in windows])
         heats = [
             Heat(window, self._heat(*one).reshape(side, side)) for window, one in zip(windows, compared, strict=True)
         ]
         score = max(float(one.scores.max()) for one in heats)
         return Verdict(self.product, round(score, DIGITS), (0, 0, *size), size, heats)
 
-    def _compare(self, levels: np.ndarray, insides: Sequence[np.ndarray | None]) -> list[tuple[Scale, Distances]]:
+    def _compare(self, levels: np.ndarray, shown: Sequence[Shown | None]) -> list[tuple[Scale, Distances]]:
         return [
-            (self._scales[kind], memory.compare(view, inside))
+            (self._scales[kind], memory.compare(view, own))
             for kind, memory in self._memories.items()
-            for view, inside in zip(levels[KINDS[kind]], insides[KINDS[kind]], strict=True)
+            for view, own in zip(levels[KINDS[kind]], shown[KINDS[kind]], strict=True)
         ]
 
     def _score(self, deviation: np.ndarray) -> np.ndarray:

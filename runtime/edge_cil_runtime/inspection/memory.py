@@ -20,6 +20,8 @@ TWIN = 0.25  # two views are near-duplicates if they are this much closer than m
 NOISE = 0.004  # a cosine distance that the rounding of an int8 engine can cause
 FOLDS = 4
 
+Shown = tuple[np.ndarray, np.ndarray]  # the patches in which something added counts, and something missing
+
 
 def unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(np.sqrt(np.einsum("...i,...i", vectors, vectors))[..., None], np.float32(1e-12))
@@ -85,9 +87,9 @@ class Memory:
         fitted["whitening"] = _whitening(total / len(levels))
         return fitted, scores
 
-    def compare(self, levels: np.ndarray, inside: np.ndarray | None = None) -> Distances:
-        """Compare one view's [patches, width] levels. Only the patches that are `inside` the picture count."""
-        return self._distances(self._match(levels, np.arange(len(self._levels))), inside)
+    def compare(self, levels: np.ndarray, shown: Shown | None = None) -> Distances:
+        """Compare one view's [patches, width] levels."""
+        return self._distances(self._match(levels, np.arange(len(self._levels))), shown)
 
     def _project(self, levels: np.ndarray) -> np.ndarray:
         return unit(levels.astype(np.float32) @ self._fitted["basis"])
@@ -108,11 +110,11 @@ class Memory:
         residuals -= residuals.mean(0)  # what all patches share is the light, or the engine's bias
         return _Match(residuals, 1 - cosines.max(2).max(0), views, 1 - cosines.max(1))
 
-    def _distances(self, match: _Match, inside: np.ndarray | None = None) -> Distances:
+    def _distances(self, match: _Match, shown: Shown | None = None) -> Distances:
         whitened, usual = match.residuals @ self._fitted["whitening"], self._fitted["usual"]
-        energy = np.einsum("pw,pw->p", whitened, whitened) * (1 if inside is None else inside)
+        energy = np.einsum("pw,pw->p", whitened, whitened) * (shown[0] if shown else 1)
         # A patch that no other good photo matches either is not missed. The most complete good view decides.
-        missing = (match.reverse - usual[match.views] + usual.mean()).clip(0) + NOISE
+        missing = (match.reverse - usual[match.views] + usual.mean()).clip(0) * (shown[1] if shown else 1) + NOISE
         closest = np.sort(missing, 1)[:, -3:].sum(1).argmin()
         return Distances(np.sqrt(energy + _blur(energy) / 2 + NOISE), np.sqrt(missing[closest]))
 

@@ -15,17 +15,18 @@ LEAST_FILL = 0.05  # of the circle around it; scattered marks on a surface are n
 OUTLINE = 16  # the contrast of a part's mask, in grey levels
 RINGS, ANGLES = 8, 120
 SIGNATURE_SHAPE = (2 * RINGS, ANGLES)
+DIRECTIONS = np.exp(2j * np.pi * np.arange(16) / 16)
 
 _STEPS = (np.arange(SIDE, dtype=np.float32) + 0.5) / SIDE
-_PLANE = np.stack([np.ones((SIDE, SIDE), np.float32), *np.meshgrid(_STEPS, _STEPS)], -1)  # 1, x and y of each pixel
 _RIM = np.pad(np.zeros((SIDE - 2 * BORDER,) * 2, bool), BORDER, constant_values=True)
 _CIRCLES = np.outer((np.arange(RINGS) + 0.5) / RINGS, np.exp(2j * np.pi * np.arange(ANGLES) / ANGLES))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Part:
     centre: complex  # x + iy, in pixels
     radius: float  # of the circle around the centre that holds all of it
+    reach: np.ndarray  # its convex hull: how far it extends from the origin in each of DIRECTIONS
     background: tuple[int, ...]  # RGB
     signature: np.ndarray  # see `signature_of`
 
@@ -36,11 +37,7 @@ def thumbnail_of(image: Image.Image) -> np.ndarray:
 
 def find_part(thumbnail: np.ndarray, size: tuple[float, float]) -> Part | None:
     """Find all that differs from a plain background, in the thumbnail of a picture of this size."""
-    rim, plane = thumbnail[_RIM], _PLANE[_RIM]
-    deviation = np.abs(rim - np.median(rim, 0)).sum(1)
-    typical = deviation <= np.quantile(deviation, 0.8)
-    background = np.linalg.lstsq(plane[typical], rim[typical], rcond=None)[0]  # a plane allows for uneven light
-    red, green, blue = np.abs(thumbnail - _PLANE @ background).transpose(2, 0, 1)
+    red, green, blue = np.abs(_without_background(thumbnail)).transpose(2, 0, 1)
     difference = np.maximum(np.maximum(red, green), blue)
     differs = difference > max(LEAST_CONTRAST, NOISE_FACTOR * float(np.median(difference[_RIM])))
     mask = differs & (_neighbours(differs) >= 4)  # a speck is no part
@@ -52,8 +49,9 @@ def find_part(thumbnail: np.ndarray, size: tuple[float, float]) -> Part | None:
     radius = float(np.abs(points - centre).max()) + max(size) / SIDE / 2
     if mask.mean() * size[0] * size[1] < LEAST_FILL * np.pi * radius**2:
         return None
-    colour = tuple(round(float(one)) for one in np.median(rim, 0))
-    return Part(centre, radius, colour, signature_of(thumbnail, mask, size, centre, radius))
+    colour = tuple(round(float(one)) for one in np.median(thumbnail[~mask][::8], 0))
+    reach = (points[:, None] / DIRECTIONS).real.max(0) + max(size) / SIDE
+    return Part(centre, radius, reach, colour, signature_of(thumbnail, mask, size, centre, radius))
 
 
 def frame_signature(thumbnail: np.ndarray) -> np.ndarray:
@@ -80,6 +78,17 @@ def correlations(signature: np.ndarray, spectra: np.ndarray) -> np.ndarray:
     `spectra` is the real FFT of the other signatures.
     """
     return np.fft.irfft(np.einsum("rf,orf->of", np.fft.rfft(signature), spectra.conj()), ANGLES)
+
+
+def _without_background(thumbnail: np.ndarray) -> np.ndarray:
+    """Subtract what opposite edges have in common: uneven light, and stripes such as a belt's rails and seams."""
+    rest = thumbnail
+    for _ in ("rows", "columns"):
+        edges = rest[:, :BORDER].mean(1), rest[:, -BORDER:].mean(1)
+        one, other = (edge - np.median(edge, 0) for edge in edges)
+        # Where they disagree, something lies on one of them.
+        rest = (rest - np.where(np.abs(one) < np.abs(other), one, other)[:, None]).swapaxes(0, 1)
+    return rest - np.median(rest[_RIM], 0)
 
 
 def _neighbours(mask: np.ndarray) -> np.ndarray:

@@ -136,11 +136,8 @@ def heat_map(verdicts: Sequence[Verdict], size: tuple[int, int] | None = None) -
             x, y = (len(heat.scores) * one for one in heat.window.fractions(corners))
             matrix = x[1] - x[0], x[2] - x[0], x[0], y[1] - y[0], y[2] - y[0], y[0]
             image = Image.fromarray(heat.scores.astype(np.float32))
-            np.maximum(
-                part,
-                image.transform(part.shape[::-1], Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR),
-                out=part,
-            )
+            image = image.transform(part.shape[::-1], Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
+            np.maximum(part, np.asarray(image), out=part)
     return scores if shrink == 1 else np.array(Image.fromarray(scores).resize(size, Image.Resampling.BILINEAR))
 
 

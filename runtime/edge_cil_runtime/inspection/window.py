@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image
 
+from edge_cil_runtime.inspection.part import DIRECTIONS, Part
+
 Grid = tuple[int, int]  # tiles across and down
 
 UNTILED = (1, 1)
@@ -14,6 +16,7 @@ LARGE_SIDES = (1400, 2100)  # pictures at least this long get two tiles along th
 WIDE = 3  # a picture with a higher aspect ratio is tiled too
 MOST_TILES = 9
 HEADROOM = 1.5  # a large picture is first averaged down by a whole factor, to at least this times the size wanted
+FEATHER, NEAR = 0.1, 1.3  # in radii: where the paint around a part is opaque, and where a piece of it may be missing
 OVERLAP = 0.06  # of a tile on each side, so that no defect is seen only in halves
 
 
@@ -24,7 +27,7 @@ class Window:
     corner: complex  # the one that is at the top left once the window is upright
     across: complex  # its top edge
     down: complex  # its left edge
-    fill: tuple[int, ...] = (0, 0, 0)  # the colour of whatever lies outside the picture
+    part: Part | None = None  # with one, all that is around the part is painted over
 
     @classmethod
     def whole(cls, size: tuple[float, float], quarter_turns: int = 0) -> "Window":
@@ -35,11 +38,11 @@ class Window:
         return window
 
     @classmethod
-    def around(cls, centre: complex, radius: float, angle: float, box: np.ndarray, fill: tuple[int, ...]) -> "Window":
-        """`box` is the window's left, top, right and bottom, in radii from the centre."""
+    def around(cls, part: Part, angle: float, box: np.ndarray) -> "Window":
+        """`box` is the window's left, top, right and bottom, in radii from the part's centre."""
         left, top, right, bottom = map(float, box)
-        unit = cmath.rect(radius, angle)
-        return cls(centre + unit * complex(left, top), unit * (right - left), unit * 1j * (bottom - top), fill)
+        unit = cmath.rect(part.radius, angle)
+        return cls(part.centre + unit * complex(left, top), unit * (right - left), unit * 1j * (bottom - top), part)
 
     @property
     def size(self) -> tuple[float, float]:
@@ -65,14 +68,14 @@ class Window:
             for left, right in _spans(grid[0])
         ]
 
-    def inside(self, picture_size: tuple[int, int], side: int) -> np.ndarray:
-        """Return which cells of a square grid on the window have their centre in the picture, as [side * side]."""
-        steps = (np.arange(side) + 0.5) / side
-        points = self.point(*np.meshgrid(steps, steps)).ravel()
-        width, height = picture_size
-        return (points.real >= 0) & (points.real <= width) & (points.imag >= 0) & (points.imag <= height)
+    def shown(self, side: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return which cells of a square grid on the window show the part, and which lie near it, each as [cells]."""
+        if not self.part:
+            return None
+        points, slack = self._centres(side).ravel(), max(self.size) / side / 2
+        return _beyond(self.part, points) < slack, np.abs(points - self.part.centre) < NEAR * self.part.radius + slack
 
-    def cut(self, image: Image.Image, side: int) -> np.ndarray:
+    def cut(self, image: Image.Image, side: int, painted: bool = True) -> np.ndarray:
         """Return the window upright, as [side, side, 3]."""
         # A transform does not filter, so it keeps the scale, and only `reduce` and `resize` shrink.
         factor = max(1, int(min(self.size) / (HEADROOM * side)))
@@ -80,10 +83,20 @@ class Window:
         width, height = (max(1, round(scale * one)) for one in self.size)
         across, down, corner = scale * self.across / width, scale * self.down / height, scale * self.corner
         matrix = across.real, down.real, corner.real, across.imag, down.imag, corner.imag
+        fill = self.part.background if self.part else None
         upright = image.transform(
-            (width, height), Image.Transform.AFFINE, matrix, Image.Resampling.BICUBIC, fillcolor=self.fill
+            (width, height), Image.Transform.AFFINE, matrix, Image.Resampling.BICUBIC, fillcolor=fill
         )
-        return scaled(upright, side)
+        pixels = scaled(upright, side)
+        if not (self.part and painted):
+            return pixels
+        # Rails, seams and neighbours would turn with the part, and so look new.
+        cover = (_beyond(self.part, self._centres(side)) / (FEATHER * self.part.radius)).clip(0, 1)[..., None]
+        return np.rint(pixels + cover * (np.array(self.part.background) - pixels)).astype(np.uint8)
+
+    def _centres(self, side: int) -> np.ndarray:
+        steps = (np.arange(side) + 0.5) / side
+        return self.point(*np.meshgrid(steps, steps))
 
 
 def scaled(image: Image.Image, side: int) -> np.ndarray:
@@ -98,6 +111,12 @@ def grid_for(size: tuple[float, float]) -> Grid:
         along = min(max(along, math.ceil(aspect / 2)), MOST_TILES)
     other = max(1, round(along / aspect))
     return (along, other) if size[0] >= size[1] else (other, along)
+
+
+def _beyond(part: Part, points: np.ndarray) -> np.ndarray:
+    """Return how far each point lies outside the part's convex hull."""
+    along = np.tensordot(np.stack([DIRECTIONS.real, DIRECTIONS.imag], 1), np.stack([points.real, points.imag]), 1)
+    return (along.T - part.reach).T.max(0)
 
 
 def _spans(count: int) -> list[tuple[float, float]]:

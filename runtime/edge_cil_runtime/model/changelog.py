@@ -6,7 +6,7 @@ has photos, and classes with the same name count as one.
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -28,6 +28,7 @@ from edge_cil_runtime.model.records import (
     scene_key,
     shard_of,
 )
+from edge_cil_runtime.model.references import references
 
 
 def clock_ms() -> int:
@@ -107,9 +108,15 @@ class ChangeLog:
     def boxed_scenes(self) -> set[str]:
         return {record.origin.scene for record in self.photos.values() if isinstance(record.origin, Cutout)}
 
-    def patch_ids(self) -> set[str]:
-        """Return the photos whose patch features the model needs."""
-        return self.boxed_scenes().union(self.scenes())
+    def inspected_classes(self) -> list[LoggedClass]:
+        self._reindex()
+        marked = {self._names[one.class_id] for one in self.photos.values() if one.class_id and "inspect" in one.marks}
+        return list(filter(None, map(self.find, sorted(marked))))
+
+    def patch_ids(self, available: Container[str] | None = None) -> set[str]:
+        """Return the photos whose patch features the model needs or, of those `available`, will use."""
+        inspected = [(logged.photos, defective) for logged in self.inspected_classes() for defective in (False, True)]
+        return self.boxed_scenes().union(self.scenes(), *(references(*one, available) for one in inspected))
 
     def records(self) -> Records:
         return Records.of(self.classes, self.photos)
@@ -185,6 +192,13 @@ class ChangeLog:
         for key, record in self._records_in(logged) if logged else ():
             if (mark in record.marks) != on:
                 self._put_photo(key, _amend(record, marks=tuple(sorted({*record.marks} ^ {mark}))))
+
+    def grade(self, name: str, photos: Collection[str], defective: bool, renew: Container[str] = ()) -> None:
+        """Say whether these photos of a class show defects. Those to `renew` count as taught just now."""
+        logged, added = self.find(name), timestamp()
+        for key, record in self._records_in(logged) if logged else ():
+            if record.photo in photos and (record.defective != defective or record.photo in renew):
+                self._write_photo(key, **record.value() | {"defective": defective, "added": added})
 
     def adopt(self, class_id: str, name: str, photos: Iterable[str]) -> None:
         """Write the missing records of a stored class. They are the same on every device, and yield to any other."""

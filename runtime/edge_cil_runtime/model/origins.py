@@ -16,7 +16,7 @@ SAME_VIEW = 0.7  # two regions with a higher IoU than this show nearly the same 
 Id = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{16}$")]  # of a photo or a class
 Text = Annotated[str, StringConstraints(max_length=MAX_TEXT, pattern=r"^\P{Cc}*$")]
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Mark = Literal["empty"]  # what a class can be marked as
+Mark = Literal["empty", "inspect"]  # what a class can be marked as
 
 
 class View(BaseModel):

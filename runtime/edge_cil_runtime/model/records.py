@@ -104,6 +104,7 @@ class PhotoRecord(Change):
     removed_from: NameHashes = ()  # the classes that someone took this photo out of
     origin: Origin | None = None
     blank: bool = False  # a scene that was taught with no boxes, to show the background
+    defective: bool = False  # a known defect of an inspected class, whose other photos are good parts
     # A class has every mark that one of its photos has. So a mark and a rename on two devices both hold.
     marks: Annotated[tuple[Mark, ...], Field(max_length=len(get_args(Mark)))] = ()
 

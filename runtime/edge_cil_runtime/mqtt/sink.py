@@ -69,7 +69,8 @@ class Mqtt(Sink):
         camera = self._states[None]
         news = {} if camera["camera"] == "live" else {"camera": "live"}
         for result in results:
-            if not result.totals and (news or result.label != self._states[result.zone]["label"]):
+            state = self._states[result.zone]
+            if not result.totals and (news or (result.label, result.defect) != (state["label"], state.get("defect"))):
                 self._queue("label", result.to_dict())
                 self._show(result, **({} if result.zone else news | {"adaptation": result.adaptation}))
             if self._revisions.get(result.zone) != result.revision:
@@ -135,11 +136,14 @@ class Mqtt(Sink):
 
     def _show(self, seen: Result | ItemEvent, **changes: Any) -> None:
         confidence = None if seen.label is None else round(seen.confidence, 3)
+        if seen.defects is not None or "defect" in self._states[seen.zone]:
+            changes |= {"defect": seen.defect, "anomaly_score": seen.anomaly_score}
         self._update(seen.zone, label=seen.label, confidence=confidence, **changes)
 
     def _blank(self, camera: str) -> None:
         for zone, state in list(self._states.items()):
-            self._update(zone, **(NO_LABEL if "label" in state else {}), **({} if zone else {"camera": camera}))
+            blank = dict.fromkeys(state.keys() - {"camera", "adaptation"})  # an old verdict must not look current
+            self._update(zone, **blank, **({} if zone else {"camera": camera}))
 
     def _publish_totals(self, zone: str | None) -> None:
         with self._lock:

@@ -332,6 +332,8 @@ class Pipeline:
             if item.kind == "camera_lost":
                 self._interrupt()
             self.emit(item)
+            if item.kind == "camera_lost" and any(model.open_snapshot.inspectors for model in self.models):
+                self.emit(Event("uninspected", "nothing is inspected until the camera is back"))
 
     def _interrupt(self) -> None:
         for zone in self.zones:

@@ -1,14 +1,16 @@
 """The pipeline's first stages, from frames to the network's inputs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from time import perf_counter
 
 import numpy as np
 
-from edge_cil_runtime.classify.preprocess import crop, enough_side, load_pixels
+from edge_cil_runtime.adapt.base import Adaptation
+from edge_cil_runtime.classify.preprocess import crop, enough_side, picture_size
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.events import Event
-from edge_cil_runtime.images import ImageLike
+from edge_cil_runtime.images import ImageLike, open_image
 from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.pipeline.motion import MotionGate, halved
 from edge_cil_runtime.snapshot import Sample, Snapshot
@@ -45,7 +47,10 @@ class Selector:
         if self.gate and snapshot is not previous:
             self.gate.expire()
         parts = [(picture, region)]
-        if isinstance(picture, np.ndarray):
+        if snapshot.inspectors:
+            # A defect can be fainter than any tolerance for noise, so no answer is reused and no detail is dropped.
+            frame = frame if keep_picture else replace(frame, picture=b"")
+        elif isinstance(picture, np.ndarray):
             # It is shrunk at once, because the dozen frames under way would hold 300 MB at 4K.
             seen = np.asarray(crop(picture, region))
             unchanged = self.gate and self.gate.unchanged(seen, frame.time)
@@ -66,4 +71,17 @@ def to_samples(zones: list[Selected] | Event) -> list[Sampled] | Event:
 
 def to_sample(pinned: PinnedFrame, picture: ImageLike, region: Region | None = None) -> Sample:
     started = perf_counter() - pinned.seconds
-    return Sample(load_pixels(crop(picture, region), pinned.snapshot.preprocessing), seconds=perf_counter() - started)
+    snapshot = pinned.snapshot
+    if snapshot.inspectors and region:
+        picture = np.asarray(open_image(picture)) if not isinstance(picture, np.ndarray) else picture
+        size = picture_size(picture)
+        sample = replace(snapshot.sample(crop(picture, region)), place=(region.box(size)[:2], size))
+    else:
+        sample = snapshot.sample(crop(picture, region))
+    return replace(sample, seconds=perf_counter() - started)
+
+
+def prepared(adaptation: Adaptation, snapshot: Snapshot, samples: Sequence[Sample]) -> list[Sample]:
+    """Adapt what is named. What is inspected stays as it was taken, so that no correction can hide a defect."""
+    adapted = adaptation.prepare(snapshot, [replace(one, picture=None) for one in samples])
+    return [replace(one, picture=own.picture, place=own.place) for one, own in zip(adapted, samples, strict=True)]

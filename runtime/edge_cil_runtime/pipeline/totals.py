@@ -1,7 +1,7 @@
 """How many items of each kind a camera has seen, and the file that keeps this over a restart."""
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
@@ -20,6 +20,7 @@ class _Count(BaseModel):
 class _Stored(BaseModel):
     since: str
     counts: list[_Count]
+    verdicts: dict[str, NonNegativeInt] = {}
 
 
 _FILE = TypeAdapter(dict[str, _Stored])  # by zone; "" is a camera without zones
@@ -33,26 +34,31 @@ class Totals:
         self.zones: list[str | None] = []  # those that count items
         self._lock = threading.RLock()
         self._counts: dict[str, Counter[tuple[str | None, str | None]]] = {}  # by label and direction
+        self._verdicts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._since: dict[str, str] = {}
 
     def include(self, zone: str | None) -> None:
         self.zones.append(zone)
         self._counts[zone or ""], self._since[zone or ""] = Counter(), timestamp()
 
-    def add(self, zone: str | None, label: str | None, direction: str | None) -> None:
+    def add(self, zone: str | None, label: str | None, direction: str | None, verdict: str | None = None) -> None:
         with self._lock:
+            self._verdicts[zone or ""].update(filter(None, [verdict]))
             self._counts[zone or ""][label, direction] += 1
 
     def reset(self, zone: str | None) -> TotalsEvent:
         """Return the totals as they were, so that no item falls between reading and resetting them."""
         with self._lock:
             before = self.of(zone)
+            self._verdicts.pop(zone or "", None)
             self._counts[zone or ""], self._since[zone or ""] = Counter(), timestamp()
         return before
 
     def of(self, zone: str | None = None) -> TotalsEvent:
         with self._lock:
-            return TotalsEvent.of(dict(self._counts[zone or ""]), self._since[zone or ""], self.camera, zone)
+            return TotalsEvent.of(
+                dict(self._counts[zone or ""]), self._since[zone or ""], self.camera, zone, self._verdicts[zone or ""]
+            )
 
     def load(self, path: Path) -> None:
         """The file's other zones are kept too, for the day when they are used again."""
@@ -63,13 +69,14 @@ class Totals:
         with self._lock:
             for zone, one in stored.items():
                 self._counts[zone] = Counter({(row.label, row.direction): row.count for row in one.counts})
-                self._since[zone] = one.since
+                self._since[zone], self._verdicts[zone] = one.since, Counter(one.verdicts)
 
     def to_json(self) -> bytes:
         with self._lock:
             stored = {
                 zone: _Stored(
                     since=self._since[zone],
+                    verdicts=self._verdicts[zone],
                     counts=[_Count(label=label, direction=way, count=n) for (label, way), n in counts.items()],
                 )
                 for zone, counts in self._counts.items()

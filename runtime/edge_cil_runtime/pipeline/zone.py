@@ -16,7 +16,7 @@ from edge_cil_runtime.found import FoundObject
 from edge_cil_runtime.images import open_image
 from edge_cil_runtime.inference import Priority
 from edge_cil_runtime.loaded import Model
-from edge_cil_runtime.pipeline.sampling import PinnedFrame, Sampled, Selected, Selector
+from edge_cil_runtime.pipeline.sampling import PinnedFrame, Sampled, Selected, Selector, prepared
 from edge_cil_runtime.pipeline.smoothing import Smoother
 from edge_cil_runtime.pipeline.states import Dwell, relit
 from edge_cil_runtime.results import Result
@@ -59,6 +59,8 @@ class ZoneStage:
         self._last: tuple[Answer, bool] | None = None  # with whether it was corrected
         self._snapshot = self.model.snapshot
         self._announced: Result | None = None
+        self._next_frame: int | None = None
+        self._told_of_gaps = False
 
     @property
     def countable_classes(self) -> list[str]:
@@ -82,12 +84,12 @@ class ZoneStage:
 
     def adapt(self, frames: Sequence[Sampled]) -> list[Sampled]:
         """Return the frames with their samples as the network is to see them."""
-        prepared = []
+        ready = []
         for snapshot, group in groupby(frames, lambda frame: frame[0].snapshot):
             batch = list(group)
-            adapted = iter(self.adaptation.prepare(snapshot, [one for _, samples in batch for one in samples]))
-            prepared += [(pinned, list(islice(adapted, len(samples)))) for pinned, samples in batch]
-        return prepared
+            adapted = iter(prepared(self.adaptation, snapshot, [one for _, samples in batch for one in samples]))
+            ready += [(pinned, list(islice(adapted, len(samples)))) for pinned, samples in batch]
+        return ready
 
     def read(self, pinned: PinnedFrame, observed: Observed) -> Reading:
         """Where the light differs from that of the photos, a zone with a state gets a second answer at their light."""
@@ -142,7 +144,7 @@ class ZoneStage:
 
     def events(self, reading: Reading, result: Result) -> list[Event]:
         """Return the events that follow this result."""
-        return [*self._hint(result), *self._change_of_state(result)]
+        return [*self._hint(result), *self._change_of_state(result), *self._gap(result)]
 
     def interrupt(self) -> list[Event]:
         """Note that no frames come for now, and return the events that this causes."""
@@ -157,12 +159,25 @@ class ZoneStage:
         self._hinted, hint = True, self._snapshot.region_hint(result.region, self.name or "")
         return [Event("other_region", hint, zone=self.name)] if hint else []
 
+    def _gap(self, result: Result) -> list[Event]:
+        """Say once that frames go uninspected. Later gaps show in the records' `frame`."""
+        expected, self._next_frame = self._next_frame, (result.frame or 0) + 1
+        if self._told_of_gaps or result.defects is None or not self._is_video or expected in (None, result.frame):
+            return []
+        self._told_of_gaps = True
+        message = "frames come faster than they can be inspected, and the dropped ones get no verdict"
+        return [Event("uninspected", f"{message}; to inspect every part that passes, use --items", zone=self.name)]
+
     def _change_of_state(self, result: Result) -> list[Event]:
         before = self._announced
-        if not self.announces_states or (before and before.label == result.label):
+        if not self.announces_states or (before and (before.label, before.defect) == (result.label, result.defect)):
             return []
         self._announced, previous = replace(result, image=None), before.label if before else None
-        return [StateEvent.of(result.label, result.confidence, previous, result.time or 0, self.name)]
+        return [
+            StateEvent.of(
+                result.label, result.confidence, previous, result.time or 0, self.name, result.inspected.to_dict()
+            )
+        ]
 
     def _change_revision(self, snapshot: Snapshot) -> None:
         """A dwell goes on through a new revision, unless a class has gone."""
@@ -180,4 +195,4 @@ def _with_objects(reading: Reading, answer: Answer) -> Reading:
     found = pinned.snapshot.find(crop(picture, pinned.region), Priority.CAMERA)
     seconds = {**answer.seconds, "finding objects": perf_counter() - started}
     answer = replace(answer, passes=answer.passes + pinned.snapshot.passes_to_find(found), seconds=seconds)
-    return replace(reading, answer=answer, objects=[one.moved(*corner) for one in found])
+    return replace(reading, answer=answer, objects=[one.moved(*corner, picture_size(picture)) for one in found])

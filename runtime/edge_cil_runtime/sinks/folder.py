@@ -57,5 +57,6 @@ class SaveItems(Sink):
     def on_event(self, event: Event) -> None:
         if isinstance(event, ItemEvent) and event.picture is not None and not self._folder.full:
             moment = re.sub(r"\D", "", event.timestamp)
-            name = f"{slug(event.label or 'unknown')}/{moment[:8]}-{moment[8:14]}-{event.event_id}"
+            folder = slug(event.label or "unknown") + (" (defective)" if event.defect and event.label else "")
+            name = f"{folder}/{moment[:8]}-{moment[8:14]}-{event.event_id}"
             self._folder.save(Image.fromarray(event.picture), name)

@@ -79,18 +79,26 @@ class Labels(Lines):
     def __init__(self, photos: bool, name_camera: bool = False) -> None:
         super().__init__("-")
         self._photos, self._name_camera = photos, name_camera
-        self._labels: dict[str | None, str | None] = {}  # by zone
+        self._labels: dict[str | None, tuple[str | None, bool | None]] = {}  # by zone, with the verdict
         self._print = print if sys.stdout.isatty() else self.write  # on a terminal, print goes above the status line
 
     def on_result(self, result: Result) -> None:
-        if not result.totals and (self._photos or result.label != self._labels.get(result.zone, "")):
+        if not result.totals and (self._photos or (result.label, result.defect) != self._labels.get(result.zone)):
             self._line(result.source if self._photos else f"{result.time:.2f} s", result, _describe(result))
-        self._labels[result.zone] = result.label
+        self._labels[result.zone] = result.label, result.defect
 
     def on_event(self, event: Event) -> None:
         if isinstance(event, ItemEvent):
             confidence = event.label and f"{event.confidence:.0%}"
-            self._line(f"{event.ended:.2f} s", event, f"#{event.id}", event.message, confidence, event.direction)
+            self._line(
+                f"{event.ended:.2f} s",
+                event,
+                f"#{event.id}",
+                event.message,
+                confidence,
+                event.direction,
+                event.inspected.describe(),
+            )
         elif event.kind == "totals":
             self._line("totals", event, event.message)
 

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
 from edge_cil_runtime.classify.preprocess import picture_size
-from edge_cil_runtime.drawing import ALERT, PLAIN, Colour, caption, draw_banner, draw_box, draw_objects
+from edge_cil_runtime.drawing import ALERT, PLAIN, Colour, caption, draw_banner, draw_box, draw_inspection, draw_objects
 from edge_cil_runtime.images import open_image
 from edge_cil_runtime.results import Result
 from edge_cil_runtime.sinks.base import Sink
@@ -38,6 +38,7 @@ class AnnotatedVideo(Sink):
             self._size = even_size if isinstance(first.image, np.ndarray) else PHOTO_SIZE
         if image.size != self._size:
             image = ImageOps.contain(image, self._size)
+        draw_inspection(image, [verdict for result in results for verdict in result.verdicts])
         annotate(image, first)
         for result in results:
             draw_zone(image, result)
@@ -75,4 +76,6 @@ def annotate(image: Image.Image, result: Result) -> Image.Image:
 
 
 def _summary(result: Result) -> tuple[str, Colour]:
-    return (result.totals.message, PLAIN) if result.totals else caption(result.label, result.confidence)
+    return (
+        (result.totals.message, PLAIN) if result.totals else caption(result.label, result.confidence, result.inspected)
+    )

@@ -142,7 +142,7 @@ class BoxLesson:
             self.sources.setdefault(scene, as_text(file_name(photo.image)))
             self.jpegs[scene] = large_jpeg(image)
             _check_count(len(draft.log.scenes().keys() | self.sources.keys()))
-            if scene not in draft.manifest.patches:
+            if scene not in draft.manifest.patches or scene not in draft.log.scenes():  # it may have been a reference
                 self.patches |= compute_patches([scene], self.jpegs.get, lambda: snapshot)
             if not labels:
                 self.blank.add(scene)
@@ -178,7 +178,7 @@ class BoxLesson:
                 draft.remove(name, redrawn)
         for scene in {one.scene for one in new.values()} | self.blank.difference(draft.log.scenes()):
             draft.log.add_scene(scene, self.sources[scene], scene in self.blank)
-        draft.add_patches({id_: self.patches[id_] for id_ in draft.missing_patches() & self.patches.keys()})
+        draft.add_patches({id_: self.patches[id_] for id_ in draft.log.scenes().keys() & self.patches.keys()})
         draft.keep_larger(self.jpegs)
         return gained
 

@@ -129,6 +129,10 @@ class Draft:
     def kept_ids(self) -> set[str]:
         return self.log.photo_ids() & (self.store.kept.ids() | self._jpegs.keys())
 
+    def jpeg(self, photo: str) -> bytes | None:
+        """Return a photo that is kept, or that the commit will keep."""
+        return self._jpegs[photo](photo) if photo in self._jpegs else self.store.kept.read(photo)
+
     def holds(self, photo: str) -> bool:
         """Return whether any class has this photo. It reads one file of the log, and not all of them."""
         shard = shard_of(photo_hash(photo))
@@ -154,6 +158,11 @@ class Draft:
 
     def read(self, digest: str) -> Arrays:
         return self._staged.get(digest) or self.store.get(digest)
+
+    def can_read(self, digest: str) -> bool:
+        with suppress(EdgeCilError):
+            return bool(self.read(digest))
+        return False
 
     # Editing
 
@@ -218,6 +227,11 @@ class Draft:
         if on is not None:
             self.log.mark(self.name_of(name), mark, bool(on))
             self._follow_log()
+
+    def grade(self, name: str, ids: Collection[str], defective: bool, renew: Collection[str] = ()) -> None:
+        """Say whether these photos of an inspected class show defects. See `ChangeLog.grade`."""
+        self.log.grade(self.name_of(name), ids, defective, renew)
+        self._needs_fit = True
 
     def replace_embeddings(self, name: str, photos: Photos, adapter: str | None) -> None:
         """Give photos that a class already holds new embeddings."""

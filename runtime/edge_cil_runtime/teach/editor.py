@@ -24,10 +24,12 @@ from edge_cil_runtime.teach.boxed import BoxedPhoto, BoxLesson, of_class
 from edge_cil_runtime.teach.differences import differences, summarise
 from edge_cil_runtime.teach.draft import Cache, Draft, forget_unused
 from edge_cil_runtime.teach.features import Lesson, adapter_of, features_of_kept, features_to_receive
+from edge_cil_runtime.teach.inspected import detailed
 from edge_cil_runtime.teach.intake import NamedImage, decode_photos
 from edge_cil_runtime.teach.packing import merge_classes, pack_classes
 from edge_cil_runtime.teach.packs import read_pack, write_pack
-from edge_cil_runtime.teach.patches import complete_patches, compute_patches
+from edge_cil_runtime.teach.parts import PartLesson
+from edge_cil_runtime.teach.patches import complete_patches, complete_references, patches_for
 from edge_cil_runtime.teach.report import TeachReport, counted, judge
 
 log = logging.getLogger("edge_cil")
@@ -88,7 +90,7 @@ class Editor:
         """
         draft = self.read()
         manifest, (judged, suspects) = draft.manifest, self._suspects
-        if not judged or judged.classes != manifest.classes:
+        if not judged or (judged.classes, judged.fitted) != (manifest.classes, manifest.fitted):
             self._suspects = manifest, (suspects := gallery.suspects_of(draft))
         listed = gallery.list_photos(draft, name, suspects)
         return [photo for photo in listed if not kept_only or self.store.kept.path(photo["id"]).exists()]
@@ -138,6 +140,7 @@ class Editor:
         roi: Roi | None = None,
         view: View | None = None,
         marks: Mapping[Mark, bool | None] = {},
+        defective: bool = False,
     ) -> TeachReport:
         """Add photos to a class. `Model.teach` describes the arguments."""
         name, images = clean_name(name), expand_folders(photos)  # type: ignore[arg-type]
@@ -150,6 +153,7 @@ class Editor:
             log.warning("this old int8 export favours taught classes over trained ones; to fix it, run: %s", command)
         # Embedding is the slow part, so it happens before other writers are locked out.
         lesson: Lesson | BoxLesson
+        parts = PartLesson.of(draft, name, snapshot, marks, defective)
         if boxed := [one for one in images if isinstance(one, BoxedPhoto)]:
             if roi is not None or len(boxed) < len(images):
                 raise EdgeCilError("photos with boxes cannot be taught with a region, or together with plain photos")
@@ -157,7 +161,10 @@ class Editor:
             offered = len(lesson.classes[name].sources)
         else:
             lesson, offered = Lesson(adapter_of(draft, name, snapshot)), len(images)
-            decoded = decode_photos(images, snapshot.preprocessing, draft.manifest.format_1_preprocessing, roi)
+            decoded = decode_photos(
+                images, snapshot.preprocessing, draft.manifest.format_1_preprocessing, roi, detailed if parts else None
+            )
+            decoded = parts.learn(decoded, lesson) if parts else decoded
             lesson.embed(draft, name, (replace(one, origin=view or one.origin) for one in decoded), snapshot)
         with self.write(snapshot.manifest.embedding_key, dry_run) as draft:
             draft.configure(keep_photos, reject_rate)
@@ -165,8 +172,11 @@ class Editor:
             lesson.add_to(draft) if isinstance(lesson, BoxLesson) else lesson.add_to(draft, name)
             for mark, on in marks.items():
                 draft.mark(name, mark, on)
+            if parts:
+                parts.add_to(draft, name, held)
+            complete_references(draft, lambda: snapshot)
             entry, revision = draft.entry(name), draft.refit().revision
-            judgement = _judge(draft, entry.name)
+            judgement = _judge(draft, entry.name) | (parts.judge(draft, entry.name) if parts else {})
             if draft.has_changes and not dry_run:
                 revision = draft.commit(f"teach {entry.name}").revision
         added = len(draft.ids(name) - held)
@@ -210,7 +220,7 @@ class Editor:
 
         Args:
             keep_photos: Whether to keep the photos that it learns from now on.
-            reject_rate: The fraction of known things that it may call unknown.
+            reject_rate: The fraction of known things that it may call unknown, and of good parts that it may reject.
 
         Returns:
             The current revision.
@@ -279,6 +289,7 @@ class Editor:
             if move_to is not None and name_key(move_to) == name_key(name):
                 raise EdgeCilError(f"these photos are already in {name!r}")
             draft.remove(name, ids, move_to)
+            complete_references(draft, self.snapshot)
             draft.refit(set_aside_damaged=True)  # otherwise two damaged classes would block each other's removal
             return draft.commit(f"forget {what}" if move_to is None else f"move {what} to {draft.name_of(move_to)}")
 
@@ -448,7 +459,7 @@ class Editor:
         """Embed these kept photos, and then give a transaction that has their new embeddings."""
         snapshot = self.snapshot()
         classes = features_of_kept(draft, ids, snapshot)
-        patches = compute_patches(ids & draft.log.patch_ids(), self.store.kept.read, lambda: snapshot)
+        patches = patches_for(draft, ids & draft.log.patch_ids(), self.store.kept.read, lambda: snapshot)
         with self.write(snapshot.manifest.embedding_key) as draft:
             draft.add_patches(patches)
             for name, photos, adapter in classes:

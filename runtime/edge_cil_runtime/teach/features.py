@@ -28,6 +28,7 @@ class Lesson:
     sources: dict[str, str] = field(default_factory=dict)
     origins: dict[str, Origin | None] = field(default_factory=dict)
     jpegs: dict[str, bytes] = field(default_factory=dict)  # those to keep
+    known: dict[str, np.ndarray] = field(default_factory=dict)  # first passes that have been run already
 
     def embed(self, draft: Draft, name: str, photos: Iterable[DecodedPhoto], snapshot: Snapshot) -> None:
         """Take more photos. An embedding that the model has is used again."""
@@ -44,7 +45,7 @@ class Lesson:
                 if id_ not in reusable:
                     yield id_, photo.pixels
 
-        embedded = embed(new_inputs(), snapshot, self.adapter)
+        embedded = embed(new_inputs(), snapshot, self.adapter, self.known)
         self.features = Photos.join([self.features, embedded, draft.embeddings(reusable & self.sources.keys())])
 
     def add_to(self, draft: Draft, name: str, only: Collection[str] | None = None, imported: bool = False) -> None:

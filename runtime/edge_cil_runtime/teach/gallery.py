@@ -10,6 +10,7 @@ from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import ImageLike, describe
 from edge_cil_runtime.model.manifest import ClassEntry, id_of
 from edge_cil_runtime.teach.draft import Draft
+from edge_cil_runtime.teach.inspected import report_on
 from edge_cil_runtime.teach.intake import decode_photo
 from edge_cil_runtime.teach.suspects import find_suspects
 
@@ -23,7 +24,14 @@ MAX_FOLDER_BYTES = 200
 def suspects_of(draft: Draft) -> Suspects:
     names = [entry.name for entry in draft.refit().classes]
     found = find_suspects(draft.fit, names, draft.background) if draft.fit else []
-    return {(one.label, draft.photos(draft.entry(one.label)).ids[one.index]): one.looks_like for one in found}
+    suspects = {(one.label, draft.photos(draft.entry(one.label)).ids[one.index]): one.looks_like for one in found}
+    for logged in draft.log.inspected_classes():
+        # A known defect is meant to be unlike the others, and a good photo is suspect if it looks defective.
+        defects = {(logged.name, id_) for id_, record in logged.photos.items() if record.defective}
+        flagged = report_on(draft.manifest, logged, draft.read).suspects if logged.name in names else []
+        suspects = {key: one for key, one in suspects.items() if key not in defects}
+        suspects = dict.fromkeys((logged.name, one.id) for one in flagged) | suspects
+    return suspects
 
 
 def particulars(draft: Draft, entry: ClassEntry) -> dict[str, Any]:
@@ -49,6 +57,7 @@ def list_photos(draft: Draft, name: str | None, suspects: Suspects) -> list[dict
             "suspect": (logged.name, id_) in suspects,
             "looks_like": suspects.get((logged.name, id_)),
         }
+        | ({"defective": True} if record.defective else {})
         for logged in classes
         for id_, record in sorted(logged.photos.items(), key=lambda item: (item[1].added, item[1].source))
     ]
@@ -77,11 +86,12 @@ def identify(draft: Draft, image: ImageLike, name: str, held: set[str]) -> set[s
 
 
 def write_photos(draft: Draft, name: str | None, out: Path) -> list[Path]:
-    """Write the kept photos as OUT/CLASS/ID.jpg."""
+    """Write the kept photos as OUT/CLASS/ID.jpg. Known defects go apart, so that nobody teaches them as good."""
     written = []
     for photo in list_photos(draft, name, {}):
         if jpeg := draft.store.kept.read(photo["id"]):
-            path = out / folder_name(photo["label"]) / f"{photo['id']}.jpg"
+            folder = folder_name(photo["label"]) + (" (defective)" if photo.get("defective") else "")
+            path = out / folder / f"{photo['id']}.jpg"
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(jpeg)

@@ -1,7 +1,7 @@
 """From the images that users give, or that a model has kept, to photo ids and embeddings."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -67,16 +67,19 @@ def decode_photos(
     preprocessing: Preprocessing,
     format_1: Preprocessing | None = None,
     roi: Roi | None = None,
+    shrunk: Callable[[Image.Image], Image.Image] | None = None,
 ) -> Iterator[DecodedPhoto]:
     """Decode photos up to the first that cannot be read. Then raise an error that names every unreadable one.
 
-    Their images are shrunk to the size at which they are kept.
+    Their images are shrunk to the size at which they are kept, or else by `shrunk`.
     """
 
     def decode(source: ImageLike | NamedImage) -> DecodedPhoto | str:
         try:
             photo = decode_photo(source, preprocessing, format_1, roi)
-            return replace(photo, image=shrink(photo.image, enough_side(preprocessing)))
+            return replace(
+                photo, image=shrunk(photo.image) if shrunk else shrink(photo.image, enough_side(preprocessing))
+            )
         except EdgeCilError as error:
             return str(error)
 
@@ -102,13 +105,23 @@ def jpeg_of_file(path: os.PathLike[str], preprocessing: Preprocessing) -> bytes:
     return jpeg_of(open_image(path, max(LEAST_SIDE, enough_side(preprocessing))), preprocessing)
 
 
-def embed(photos: Iterable[tuple[str, np.ndarray]], snapshot: Snapshot, adapter: str | None = None) -> Photos:
-    """Embed (id, network input) pairs with the first pass and, if one is named, with a task's adapter."""
+def embed(
+    photos: Iterable[tuple[str, np.ndarray]],
+    snapshot: Snapshot,
+    adapter: str | None = None,
+    known: Mapping[str, np.ndarray] = {},
+) -> Photos:
+    """Embed (id, network input) pairs with the first pass, unless it is `known`, and with a task's adapter if named."""
     parts = []
     for batch in batched(photos, BATCH):
         ids, pictures = zip(*batch, strict=True)
         adapted = snapshot.embed(pictures, snapshot.classifier.adapters[adapter]) if adapter else None
-        looks, raw = list(map(look_of, pictures)), snapshot.embed(pictures)
+        new = [pixels for id_, pixels in batch if id_ not in known]
+        embedded = iter(snapshot.embed(new) if new else ())
+        looks, raw = (
+            list(map(look_of, pictures)),
+            np.stack([known[id_] if id_ in known else next(embedded) for id_ in ids]),
+        )
         parts.append(Photos.of(ids, looks, raw, adapted, engine=snapshot.encoder.int8_id))
     return Photos.join(parts)
 

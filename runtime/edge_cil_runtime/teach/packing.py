@@ -33,12 +33,15 @@ def merge_classes(draft: Draft, pack: Pack, features: Photos, restore: bool) -> 
     admissions = [admit(draft.log, one.name, one.photos, one.ids[0], restore) for one in offered]
     for logged, admission in zip(offered, admissions, strict=True):
         admission.explain()
-        before = len(draft.ids(admission.name))
+        had = draft.ids(admission.name)
+        before = len(had)
         sources = {id_: record.source for id_, record in logged.photos.items()}
         origins = {id_: record.origin for id_, record in logged.photos.items()}
         draft.add(admission.name, features.select(admission.photos), None, sources, True, logged.ids[0], origins)
         for mark in logged.marks if len(draft.ids(admission.name)) > before else ():
             draft.mark(admission.name, mark, True)
+        if defects := {id_ for id_ in draft.ids(admission.name) - had if logged.photos[id_].defective}:
+            draft.grade(admission.name, defects, True)
         gained[admission.name] = gained.get(admission.name, 0) + len(draft.ids(admission.name)) - before
         draft.keep(filter(draft.lacks, admission.photos & pack.jpegs.keys()), pack.jpegs.get)
     boxed, held = draft.log.boxed_scenes(), draft.log.scenes()
@@ -64,6 +67,7 @@ def _plain_records(draft: Draft, names: Sequence[str]) -> Records:
                 source=logged.photos[id_].source,
                 origin=logged.photos[id_].origin,
                 marks=marks,
+                defective=logged.photos[id_].defective,
             )
     boxed = {record.origin.scene for record in photos.values() if isinstance(record.origin, Cutout)}
     for scene, record in draft.log.scenes().items():

@@ -14,6 +14,8 @@ from pydantic import ValidationError
 from edge_cil_runtime.classify.looks import LOOK_SIZE
 from edge_cil_runtime.detect.grid import folded_width
 from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.inspecting import blocks_of
+from edge_cil_runtime.inspection.inspector import checked_reference, is_reference
 from edge_cil_runtime.model.changelog import ChangeLog
 from edge_cil_runtime.model.files import write_atomically
 from edge_cil_runtime.model.manifest import FORMAT, Digest, Id, Manifest, digest_of, id_of
@@ -64,7 +66,9 @@ class Pack:
         """Return the pack's patch features if they mean something to this model, and else none."""
         if self.patch_key != manifest.patch_key:
             return {}
-        if any(len(arrays["low"]) != folded_width(manifest.network.patch_width) for arrays in self.patches.values()):
+        network = manifest.network
+        widths = {False: folded_width(network.patch_width), True: network.patch_width // blocks_of(network)}
+        if any(arrays["levels"].shape[-1] != widths[is_reference(arrays)] for arrays in self.patches.values()):
             raise EdgeCilError("the patch features that arrived do not fit this model's backbone")
         return self.patches
 
@@ -147,6 +151,8 @@ def _unpack(arrays: Arrays, name: object) -> Pack:
 
 
 def _checked_patches(arrays: Arrays, id_: str) -> Arrays:
+    if f"{id_}.grid" in arrays:
+        return checked_reference({name: arrays[f"{id_}.{name}"] for name in ("levels", "signatures", "box", "grid")})
     own = {name: arrays[f"{id_}.{name}"] for name in ("levels", "low", "step")}
     (views, rows, columns, width), ranges = own["levels"].shape, (own["low"], own["step"])
     fits = views == 2 and 0 < rows == columns <= MAX_GRID and all(one.shape == (width,) for one in ranges)

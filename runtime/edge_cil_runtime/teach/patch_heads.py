@@ -16,6 +16,7 @@ from edge_cil_runtime.model.manifest import Fitted, Manifest, digest_of
 from edge_cil_runtime.model.photos import as_keys
 from edge_cil_runtime.model.store import Arrays
 from edge_cil_runtime.teach.heads import Stage, blas_threads
+from edge_cil_runtime.teach.inspected import plan_inspectors
 
 log = logging.getLogger("edge_cil")
 
@@ -25,7 +26,7 @@ Plan = tuple[object, Callable[[], Arrays]]  # all that a head depends on, and th
 
 def fit_patch_heads(manifest: Manifest, changes: ChangeLog, stage: Stage, read: Read) -> Manifest:
     """Return the manifest with only the patch features that the log needs, and with the heads that fit them."""
-    needed = changes.patch_ids()
+    needed = changes.patch_ids(manifest.patches)
     patches = {id_: digest for id_, digest in manifest.patches.items() if id_ in needed}
     try:
         fitted = _fit_all(manifest, changes, patches, stage, read)
@@ -40,7 +41,8 @@ def _fit_all(
     manifest: Manifest, changes: ChangeLog, patches: Mapping[str, str], stage: Stage, read: Read
 ) -> dict[str, Fitted]:
     fitted = {}
-    for name, (inputs, fit) in _plan_detector(manifest, changes, patches, read).items():
+    plans = _plan_detector(manifest, changes, patches, read) | plan_inspectors(manifest, changes, patches, read)
+    for name, (inputs, fit) in plans.items():
         fitted_on, before = digest_of(repr(inputs).encode()), manifest.fitted.get(name)
         if before and before.fitted_on == fitted_on:
             fitted[name] = before

@@ -17,6 +17,7 @@ RANGE_DEVIATIONS = 1.645  # a 90% interval
 SITTING_PHOTOS = 60  # photos taken together say at most as much about another day as this many independent ones
 FEW_PHOTOS = 5
 ENOUGH_ACCURACY = 65  # the photos are enough only if the range starts at or above this
+ENOUGH_GOOD = 16  # photos of an inspected class
 ENOUGH = "These photos are probably enough."
 
 
@@ -37,6 +38,27 @@ class SuspectPhoto:
     id: str
     source: str  # the file's name or the camera; empty where the model does not know it
     looks_like: str | None  # None if it looks like no class
+
+
+@dataclass(frozen=True)
+class InspectionReport:
+    """What to expect of an inspected class. The rates are in %."""
+
+    good: int  # photos
+    references: int  # the good photos that new ones are compared with
+    good_rejected: float | None  # of new good parts; None if the class cannot be inspected yet
+    defective: int  # photos of known defects
+    defects_caught: float | None  # of those
+    suspects: list[SuspectPhoto]  # good photos that look defective, the worst first
+
+    @property
+    def advice(self) -> str:
+        if not self.references:
+            return "Nothing is inspected until this class has good photos."
+        check = "Check the suspect photos: a defect that is taught as good will pass. " if self.suspects else ""
+        if self.references < ENOUGH_GOOD:
+            return f"{check}So few photos need a wide margin, which lets small defects pass: aim for {ENOUGH_GOOD}."
+        return check + "Teach any good part that it rejects, and try it on defective ones."
 
 
 @dataclass(frozen=True)
@@ -61,6 +83,7 @@ class TeachReport:
     advice: str = ""
     accuracy_range: tuple[int, int] | None = None  # the lowest and highest % to expect on new photos
     suspects: list[SuspectPhoto] = field(default_factory=list)  # the worst first
+    inspection: InspectionReport | None = None  # if the class is inspected
 
 
 def counted(number: int, one: str, many: str) -> str:
