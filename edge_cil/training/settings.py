@@ -47,7 +47,7 @@ class TrainSettings(Settings):
     weight_decay: float = setting(5e-3, "The weight decay.", least=0)
     centre_weight: float = setting(1e-3, "The weight of the centre loss.", least=0)
     centre_lr: float = setting(1e-2, "The learning rate of the class centres.", least=0)
-    min_crop: float = setting(0.5, "The smallest fraction of an image that a random crop shows.", least=0.001, most=1)
+    min_crop: float = setting(0.25, "The smallest fraction of an image that a random crop shows.", least=0.001, most=1)
     flip: bool = setting(False, "Mirror half of the training images.")
     seed: int = setting(0, "Seeds the adapters and the augmentation.", least=0, most=2**31)
 

@@ -16,7 +16,10 @@ from edge_cil_runtime.classify.fitting import class_means
 from edge_cil_runtime.network.base import FrozenBackbone, Midway
 
 TRIAL_EPOCHS = 2
-PROMISING = 0.92  # the loss ratio below which an adapter is trained in full
+LEAST_GAIN = 0.03  # in held-out log-loss; it is about one point of accuracy
+# Above this loss, which is about 4% of errors, an adapter is trained without a trial. Photos that are unlike the
+# backbone's own need its early blocks adapted, which the trial would miss.
+LARGE_LOSS = 0.15
 BATCH = 16
 
 
@@ -55,8 +58,9 @@ def try_adapter(
 
     first = embed_all(None)
     held = hold_out(first, labels)
-    if NEGLIGIBLE_LOSS / held_out_loss([first], labels, held) >= PROMISING:  # even a perfect adapter would not do
-        return Trial(first, False)
+    loss = held_out_loss([first], labels, held)
+    if not NEGLIGIBLE_LOSS + LEAST_GAIN < loss < LARGE_LOSS:
+        return Trial(first, loss >= LARGE_LOSS)
     rows, settings = np.flatnonzero(~held), TrainSettings(epochs=TRIAL_EPOCHS)
     steps = [
         Step(epoch, len(batch), torch.from_numpy(rows[batch]), torch.from_numpy(labels[rows[batch]]))
@@ -66,4 +70,4 @@ def try_adapter(
     with ranks.alone():
         adapter = optimise(backbone, embed, steps, labels[rows].tolist(), means, settings, seed, lambda _: None)
     adapted = embed_all(torch.tensor(adapter[None], device=device))
-    return Trial(first, loss_ratio(first, adapted, labels, held) < PROMISING)
+    return Trial(first, loss * (1 - loss_ratio(first, adapted, labels, held)) > LEAST_GAIN)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ class _AllOutputs(nn.Module):
         super().__init__()
         self.backbone = backbone
 
-    def forward(self, pixels: Tensor, adapter: Tensor, norms: list[Tensor]) -> list[Tensor]:
+    def forward(self, pixels: Tensor, adapter: Tensor, norms: Sequence[Tensor] = ()) -> list[Tensor]:
         results = self.backbone.encode(pixels, norms, adapter, OUTPUTS)
         return [results[name] for name in OUTPUTS]
 
@@ -53,15 +54,16 @@ def trace(backbone: FrozenBackbone) -> onnx.ModelProto:
         torch.zeros(2, *network.adapter_shape),
         [torch.zeros(width) for width in network.backbone.norm_widths],
     )
+    arguments = 3 if names else 2  # with an empty list, the exporter would not name the batch axis
     translations: dict[Any, Any] = {aten.gelu.default: _gelu}
     if not network.backbone.timm:  # timm's attention may have a mask or a scale of its own
         translations[aten.scaled_dot_product_attention.default] = _attention
     program = torch.onnx.export(
         _AllOutputs(backbone).eval(),
-        example,
+        example[:arguments],
         input_names=["pixels", "adapter", *names],
         output_names=OUTPUTS,
-        dynamic_shapes=({0: batch}, {0: torch.export.Dim.DYNAMIC}, [{}] * len(names)),
+        dynamic_shapes=({0: batch}, {0: torch.export.Dim.DYNAMIC}, [{}] * len(names))[:arguments],
         custom_translation_table=translations,
         opset_version=OPSET,
         verbose=False,

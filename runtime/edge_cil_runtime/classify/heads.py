@@ -65,6 +65,21 @@ class Head:
         return {name: np.asarray(value, np.float32) for name, value in vars(self).items() if value is not None}
 
 
+def inverse_cholesky(matrix: np.ndarray) -> np.ndarray:
+    """Return the inverse of the lower Cholesky factor.
+
+    numpy has no triangular inverse, and works in double precision. Matrix products on halves are many times faster.
+    """
+    if len(matrix) <= 96:
+        return np.linalg.inv(np.linalg.cholesky(matrix))
+    half, inverse = len(matrix) // 2, np.zeros_like(matrix)
+    inverse[:half, :half] = top = inverse_cholesky(matrix[:half, :half])
+    below = matrix[half:, :half] @ top.T
+    inverse[half:, half:] = bottom = inverse_cholesky(matrix[half:, half:] - below @ below.T)
+    inverse[half:, :half] = -bottom @ (below @ top)
+    return inverse
+
+
 def whitened_head(means: np.ndarray, scatter: np.ndarray, freedom: int) -> Head:
     """Build a head from the class means of unit embeddings, their within-class scatter and its degrees of freedom."""
     width = means.shape[1]
@@ -72,7 +87,7 @@ def whitened_head(means: np.ndarray, scatter: np.ndarray, freedom: int) -> Head:
     weight = (1 - shrinkage) * freedom / (freedom + PRIOR_PHOTOS)
     covariance = scatter * np.float32(weight * width / max(np.trace(scatter), 1e-6))
     covariance[np.diag_indices(width)] += 1 - weight
-    whitening = np.linalg.inv(np.linalg.cholesky(covariance))
+    whitening = inverse_cholesky(covariance)
     centre = means.mean(0)
     white = (means - centre) @ whitening.T
     # Without the lift, a class that lies midway between others would have no direction from the centre.

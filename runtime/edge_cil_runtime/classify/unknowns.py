@@ -4,13 +4,13 @@ A picture's *match* is its whitened cosine to the nearest class, plus half of it
 set so that a blank picture's cosine is 0 and the class mean's is 1, which gives it one meaning on every backbone.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import numpy as np
 
 from edge_cil_runtime.classify.fitting import Fit, class_means, whitened
-from edge_cil_runtime.classify.heads import project, unit
+from edge_cil_runtime.classify.heads import Head, project, unit
 from edge_cil_runtime.settings import DEFAULT_REJECT_RATE
 
 THRESHOLD = 0.5  # a familiarity below this is unknown
@@ -69,15 +69,18 @@ class Unknowns(Matcher):
 
     def familiarity(self, embedding: np.ndarray) -> float:
         """Return 1 for a typical photo of a class, THRESHOLD at the class's limit, and down to 0 beyond it."""
-        nearest, match, lead = self.compare(embedding)
+        nearest, match, lead = self.compare(embedding[: len(self.centre)])
         above_limit = (match - self.limit[nearest]) / (self.typical[nearest] - self.limit[nearest])
         above_blanks = (lead - self.least_lead[nearest]) / BLANK_MARGIN
         return float(np.clip(THRESHOLD + (1 - THRESHOLD) * min(above_limit, above_blanks), 0, 1))
 
 
 def fit_unknowns(fit: Fit, background: np.ndarray, reject_rate: float = DEFAULT_REJECT_RATE) -> Unknowns:
-    """Fit limits that reject about this fraction of new photos. `background` holds embeddings of blank pictures."""
-    fit = whitened(fit)
+    """Fit limits that reject about this fraction of new photos.
+
+    `background` holds embeddings of blank pictures. If they are cut short, only that part of an embedding counts.
+    """
+    fit = _narrowed(whitened(fit), background.shape[1])
     directions, classes, rows = fit.directions, len(fit.counts), fit.sample(CALIBRATION_PHOTOS)
     labels, (matches, leads) = fit.labels[rows], np.empty((2, len(rows)))
     for fold, head in enumerate(fit.fold_heads):
@@ -101,6 +104,12 @@ def fit_unknowns(fit: Fit, background: np.ndarray, reject_rate: float = DEFAULT_
         limit=limit.astype(np.float32),
         least_lead=least_lead.astype(np.float32),
     )
+
+
+def _narrowed(fit: Fit, width: int) -> Fit:
+    """Keep what the limits need of the first coordinates. A whitening is triangular, so its corner whitens them."""
+    head, *fold_heads = (Head(None, whitening=one.whitening[:width, :width]) for one in (fit.head, *fit.fold_heads))
+    return replace(fit, head=head, fold_heads=fold_heads, embeddings=fit.embeddings[:, :width])
 
 
 def distinctness(fit: Fit, background: np.ndarray) -> np.ndarray:

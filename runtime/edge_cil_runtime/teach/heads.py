@@ -29,7 +29,8 @@ def fit_heads(
     with blas_threads(None if manifest.method == "ranpac" else 1):
         raw = [one.raw for one in photos]
         fit = fit_ranpac_head(raw) if manifest.method == "ranpac" else fit_head(raw, manifest.method == "cascade")
-        unknowns = fit_unknowns(fit, background, manifest.reject_rate)
+        # The mean patch mostly shows the scene, which an unknown thing shares with the known ones.
+        unknowns = fit_unknowns(fit, background[:, : manifest.network.backbone.width], manifest.reject_rate)
         looks = fit_looks(np.concatenate([one.looks for one in photos]), fit.labels)
         return (
             fit,
