@@ -30,7 +30,7 @@ def caption(label: str | None, confidence: float, inspected: VerdictFields | Non
 
 def draw_banner(image: Image.Image, title: tuple[str, Colour], detail: tuple[str, Colour] | None = None) -> None:
     """Write a line across the top, and optionally a smaller one below it."""
-    size, draw = max(LEAST_TEXT, image.height // 20), ImageDraw.Draw(image, "RGBA")
+    size, draw = max(LEAST_TEXT, min(image.size) // 20), ImageDraw.Draw(image, "RGBA")
     draw.rectangle((0, 0, image.width, (2.7 if detail else 1.7) * size), fill=BACKDROP)
     draw.text((size / 2, size / 4), *title, font_for(title[0], size))
     if detail:
@@ -62,7 +62,11 @@ def draw_inspection(image: Image.Image, verdicts: Sequence[Verdict]) -> None:
     if not verdicts:
         return
     scores = heat_map(verdicts, image.size)
-    levels = Image.fromarray((np.interp(scores, HEAT_RANGE, (0, 255))).astype(np.uint8))
+    start, end = HEAT_RANGE
+    worst = max(end, float(scores.max()))
+    levels = Image.fromarray(
+        (np.interp(scores, (min(1, max(start, worst * start / end)), worst), (0, 255))).astype(np.uint8)
+    )
     tint = ImageOps.colorize(levels, WARM, HOT)
     image.paste(tint, mask=levels.point(lambda level: min(2 * level, 255) * HEAT_OPACITY))
     scale = np.divide(image.size, verdicts[0].source_size)

@@ -18,6 +18,7 @@ from edge_cil_runtime.inspection.verdict import DIGITS, Heat, Verdict
 from edge_cil_runtime.inspection.window import MOST_TILES, Window
 from edge_cil_runtime.model.store import Arrays
 
+TRUSTED_PHOTOS = 8  # the nominal rate of false rejects counts as much as this many held-out photos
 KINDS = {"whole": slice(0, 1), "tiles": slice(1, None)}  # of view, and their rows in `levels`
 
 
@@ -63,7 +64,6 @@ class Inspector:
         self._scales = {kind: Scale.of(fitted[f"{kind}.held_out"]) for kind in KINDS if f"{kind}.held_out" in fitted}
         # The worse of two kinds of view decides, so each gets half of the false rejects.
         self._threshold = Threshold.of(len(good), reject_rate / len(self._scales), fitted["defects"])
-        self.reject_rate = self._threshold.reject_rate * len(self._scales)  # the one to expect
 
     @cached_property
     def aligner(self) -> Aligner:
@@ -80,6 +80,12 @@ class Inspector:
     def held_out_scores(self) -> np.ndarray:
         """The anomaly score of each good reference's whole view against the others."""
         return self._score(self._scales["whole"].deviation(self._fitted["whole.held_out"]))
+
+    @property
+    def reject_rate(self) -> float:
+        """The fraction of good parts to expect to be rejected. It is higher if held-out photos are rejected."""
+        nominal, rejected = self._threshold.reject_rate * len(self._scales), self.held_out_scores > 1
+        return max(nominal, (nominal * TRUSTED_PHOTOS + int(rejected.sum())) / (TRUSTED_PHOTOS + len(rejected)))
 
     @property
     def defect_scores(self) -> np.ndarray:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 TYPICAL_SPREADS = (0.08, 0.05)  # of the log scores for what is added and for what is missing
-PRIOR_PHOTOS = 4  # those spreads count as much as this many photos
-OUTLIER = 2.5  # a photo this many spreads from the median is left out of the estimates
+PRIOR_PHOTOS = 8  # those spreads count as much as this many photos
+OUTLIER = 2  # scores are winsorised at this many spreads from their median
 DEGREES = 2.5, 15  # the least and the most; real scores have heavier tails than a normal distribution
 LEAST_FOR_MISSING = 3  # photos; with fewer, nothing says which patches every good part has
 LONE_ALLOWANCE = 0.6  # other good parts are further from a lone photo than its own patches are, by this log factor
@@ -66,15 +66,15 @@ class Threshold:
 
 
 def _estimate(values: np.ndarray, typical: float) -> tuple[float, float]:
-    """Return the mean and the spread, undisturbed by a defective photo among the good ones."""
+    """Return the mean and the spread, hardly disturbed by a defective photo among the good ones."""
 
-    def shrunk(variance: float, count: int) -> float:
-        return math.sqrt((PRIOR_PHOTOS * typical**2 + (count - 1) * variance) / (PRIOR_PHOTOS + count - 1))
+    def shrunk(variance: float) -> float:
+        return math.sqrt(np.average([typical**2, variance], weights=[PRIOR_PHOTOS, len(values) - 1]))
 
-    distances = np.abs(values - np.median(values))
-    usual = values[distances <= OUTLIER * shrunk((1.48 * np.median(distances)) ** 2, len(values))]
-    usual = usual if len(usual) else values
-    return float(usual.mean()), shrunk(usual.var(ddof=1) if len(usual) > 1 else 0, len(usual))
+    median = np.median(values)
+    reach = OUTLIER * shrunk((1.48 * np.median(np.abs(values - median))) ** 2)
+    clipped = values.clip(median - reach, median + reach)
+    return float(clipped.mean()), shrunk(clipped.var(ddof=1) if len(values) > 1 else 0)
 
 
 def _tail(photos: int) -> tuple[np.ndarray, np.ndarray]:

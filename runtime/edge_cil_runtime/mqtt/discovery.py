@@ -20,6 +20,10 @@ STATE: dict[str, Config] = {
     "label": {"name": "Label", "icon": "mdi:tag"},
     "confidence": {"name": "Confidence", "state_class": "measurement", "suggested_display_precision": 2},
 }
+VERDICT: dict[str, Config] = {
+    "defect": {"name": "Defect", "icon": "mdi:alert-decagram"},
+    "anomaly_score": {"name": "Anomaly score", "state_class": "measurement", "suggested_display_precision": 2},
+}
 COUNT = {"icon": "mdi:counter", "state_class": "total_increasing"}  # a fall is then understood as a reset
 
 
@@ -44,11 +48,13 @@ def sensors(topic: str, pipeline: Pipeline) -> dict[str, Config]:
 
 
 def _zone_sensors(topic: str, zone: ZoneStage, pipeline: Pipeline) -> Iterator[tuple[str, Config]]:
-    for key, sensor in STATE.items():
+    for key, sensor in (STATE | VERDICT if zone.inspects else STATE).items():
         yield key, _reading(sensor, f"{topic}/state", f"value_json.{key}")
     if zone.name not in pipeline.totals.zones:
         return
     yield "unknown", _reading(COUNT | {"name": "Unknown items"}, f"{topic}/totals", "value_json.unknown")
+    for key in ("defective", "uninspected") if zone.inspects else ():
+        yield key, _reading(COUNT | {"name": f"{key.title()} items"}, f"{topic}/totals", f"value_json.get('{key}', 0)")
     names = zone.countable_classes
     for label in {*(names if len(names) <= MAX_WAITING_COUNTS else ()), *pipeline.totals.of(zone.name).counts}:
         value = f"value_json.counts.get({json.dumps(label, ensure_ascii=False)}, 0)"  # a JSON string is a Jinja one

@@ -68,6 +68,10 @@ class ZoneStage:
         snapshot = self._snapshot
         return sorted(set(snapshot.classifier.names) - snapshot.empty_labels)
 
+    @property
+    def inspects(self) -> bool:
+        return bool(self._snapshot.inspectors)
+
     def place(self, size: tuple[int, int]) -> None:
         """Convert the zone's coordinates for the first frame, which has this width and height."""
         try:
