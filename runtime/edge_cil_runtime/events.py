@@ -22,6 +22,7 @@ EventKind = Literal[
     "too_many_objects",
     "uninspected",
     "other_region",
+    "zones_changed",
     "correction_started",
     "correction_ended",
     "not_adapting",

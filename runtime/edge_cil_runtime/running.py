@@ -115,8 +115,7 @@ class _Sinks:
         if items := outputs.save_items:
             self._share(pipeline, "save_items", lambda emit: SaveItems(items, outputs.items_mb, emit), ITEM_BACKLOG)
         if url := outputs.webhook:
-            for zone in pipeline.zones:
-                zone.announces_states = True
+            pipeline.announce_states()
             self._share(pipeline, "webhook", lambda emit: Webhook(url, emit))
         if outputs.mqtt:
             mqtt = require("edge_cil_runtime.mqtt.sink", "serve")
@@ -155,12 +154,9 @@ class _Sinks:
 
 def _keep_totals(pipeline: Pipeline, outputs: OutputSettings) -> None:
     """A camera's totals are kept with its model by default. A file is counted from zero, so that its counts repeat."""
-    if not pipeline.totals.zones:
-        if not pipeline.is_named and (
-            name := next((one for one in ("save_items", "totals") if vars(outputs)[one]), "")
-        ):
-            raise EdgeCilError(f"--{name.replace('_', '-')} needs --items")
-        return
+    name = next((one for one in ("save_items", "totals") if vars(outputs)[one]), "")
+    if name and not (pipeline.totals.zones or pipeline.is_named):
+        raise EdgeCilError(f"--{name.replace('_', '-')} needs --items")
     if outputs.totals:
         pipeline.keep_totals(Path(outputs.totals))
     elif pipeline.source.kind == "camera":

@@ -38,8 +38,7 @@ class Mqtt(Sink):
         self._name = broker.name
         self._lock = threading.RLock()  # keeps an older message from being published after a newer
         # By zone. None is the camera's own, which has the label too if there are no zones.
-        self._states: dict[str | None, dict[str, Any]] = {zone.name: dict(NO_LABEL) for zone in pipeline.zones}
-        self._states[None] = self._states.get(None, {}) | {"camera": "starting", "adaptation": None}
+        self._states: dict[str | None, dict[str, Any]] = self._blank_states("starting")
         self._revisions: dict[str | None, int] = {}
         self._counted: dict[str | None, set[str]] = {}  # the labels in each zone's totals
         self._announced: dict[str, Config] = {}
@@ -82,6 +81,8 @@ class Mqtt(Sink):
     def on_event(self, event: Event) -> None:
         if event.kind == "camera_lost":
             self._blank("lost")
+        if event.kind == "zones_changed":
+            self._follow_zones()
         self._queue("item" if event.kind == "item" else "event", event.to_dict())
         if isinstance(event, ItemEvent):
             self._show(event)
@@ -140,6 +141,27 @@ class Mqtt(Sink):
             changes |= {"defect": seen.defect, "anomaly_score": seen.anomaly_score}
         self._update(seen.zone, label=seen.label, confidence=confidence, **changes)
 
+    def _blank_states(self, camera: str) -> dict[str | None, dict[str, Any]]:
+        states: dict[str | None, dict[str, Any]] = {zone.name: dict(NO_LABEL) for zone in self._pipeline.zones}
+        return states | {None: states.get(None, {}) | {"camera": camera, "adaptation": None}}
+
+    def _follow_zones(self) -> None:
+        with self._lock:
+            before, self._states = self._states, self._blank_states(self._states[None]["camera"])
+            for zone in before.keys() - self._states.keys():
+                self._retain(f"{zone_topic(self.topic, zone)}/state", None)
+            for zone in self._counted.keys() - set(self._pipeline.totals.zones):
+                self._retain(f"{zone_topic(self.topic, zone)}/totals", None)
+                del self._counted[zone]
+            self._publish_all()
+
+    def _publish_all(self) -> None:
+        self._announce()
+        for zone in self._states:
+            self._update(zone)
+        for zone in self._pipeline.totals.zones:
+            self._publish_totals(zone)
+
     def _blank(self, camera: str) -> None:
         for zone, state in list(self._states.items()):
             blank = dict.fromkeys(state.keys() - {"camera", "adaptation"})  # an old verdict must not look current
@@ -174,11 +196,7 @@ class Mqtt(Sink):
             return self._report(f"it refused the connection ({reason})")
         with self._lock:
             self._announced = {}
-            self._announce()
-            for zone in self._states:
-                self._update(zone)
-            for zone in self._pipeline.totals.zones:
-                self._publish_totals(zone)
+            self._publish_all()
         client.subscribe(f"{PREFIX}/{node_of(self.topic)}/+/config")
         client.publish(f"{self.topic}/status", "online", retain=True)
         client.unsubscribe(f"{self.topic}/status")  # changes nothing, but is answered after paho has resent its own

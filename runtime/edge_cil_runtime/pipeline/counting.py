@@ -46,9 +46,7 @@ class CountingStage(ZoneStage):
     ) -> None:
         super().__init__(name, zone, source, replace(settings, smooth=False), adaptation)
         opencv()  # report a missing one before the first frame
-        totals.include(name)
         self._totals, self._ids = totals, ids
-        self._line: tuple[float, ...] | None = None  # in fractions of the frame
         self._counter: Counter | None = None
         self._box: Box = (0, 0, 0, 0)  # the part of the frame that the counter sees
         self._pinned: PinnedFrame | None = None  # the last frame, without its picture
@@ -57,8 +55,8 @@ class CountingStage(ZoneStage):
     def place(self, size: tuple[int, int]) -> None:
         super().place(size)
         if line := self.zone.line:
-            self._line = tuple(np.divide(line, 1 if max(line) <= 1 else size * 2).tolist())
-            (left, right), (top, bottom) = sorted(self._line[::2]), sorted(self._line[1::2])
+            self.line = tuple(np.divide(line, 1 if max(line) <= 1 else size * 2).tolist())
+            (left, right), (top, bottom) = sorted(self.line[::2]), sorted(self.line[1::2])
             box = np.divide(self.region.box(size), size * 2) if self.region else (0, 0, 1, 1)
             if right < box[0] or bottom < box[1] or left > box[2] or top > box[3]:
                 where = f"zone {self.name}" if self.name else "the part of the frame that is watched"
@@ -87,7 +85,7 @@ class CountingStage(ZoneStage):
 
     def result(self, reading: Reading, camera: str, on_the_clock: bool) -> Result | None:
         result = super().result(reading, camera, on_the_clock)
-        return result and replace(result, line=self._line, totals=self._totals.of(self.name))
+        return result and replace(result, line=self.line, totals=self._totals.of(self.name))
 
     def events(self, reading: Reading, result: Result) -> list[Event]:
         return list(reading.events)
@@ -102,7 +100,7 @@ class CountingStage(ZoneStage):
     def _new_counter(self, box: Box, size: tuple[int, int]) -> Counter:
         if self.zone.items == "one":
             return OneItem(self._ids)
-        return ManyItems(Line(*np.multiply(self._line, size * 2) - box[:2] * 2) if self._line else None, self._ids)
+        return ManyItems(Line(*np.multiply(self.line, size * 2) - box[:2] * 2) if self.line else None, self._ids)
 
     def _detect(self, snapshot: Snapshot, picture: np.ndarray, time: float) -> tuple[list[FoundObject], int]:
         """Return a taught detector's objects, and the passes that they took. A still picture keeps its objects."""

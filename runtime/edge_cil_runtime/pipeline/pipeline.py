@@ -5,6 +5,7 @@ import os
 import threading
 from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -25,6 +26,7 @@ from edge_cil_runtime.inference import ModelClosed, Priority
 from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.model.manifest import id_of
 from edge_cil_runtime.pipeline.counting import CountingStage
+from edge_cil_runtime.pipeline.layout import LayoutFile, Zones
 from edge_cil_runtime.pipeline.regions import kept_region
 from edge_cil_runtime.pipeline.sampling import Sampled, Selected, to_samples
 from edge_cil_runtime.pipeline.totals import Totals, TotalsFile
@@ -84,17 +86,21 @@ class Pipeline:
         self._early_events: list[Event] | None = []  # they wait here until the sinks are attached
         self._unreadable: dict[str, None] = {}  # each message once, although a looped source repeats them
         self._source_error: Exception | None = None
-        self._keep_pictures = pictures
+        self._keep_pictures, self._announces_states = pictures, False
         self.totals, self._item_ids = Totals(self.name), count(1)
-        self.zones = [
-            self._start_zone(zone_name, replace(zone, model=zone.model or model), settings, plastic)
-            for zone_name, zone in (zones or {None: Zone()}).items()
-        ]
-        self.models = list(dict.fromkeys(zone.model for zone in self.zones))
+        self._settings, self._plastic = settings, plastic or PlasticSettings()
+        self._zone_changes: deque[tuple[Zones, tuple[int, int], Future[None]]] = deque()
+        given = {key: replace(zone, model=zone.model or model) for key, zone in (zones or {None: Zone()}).items()}
+        self.models: list[Model] = list(dict.fromkeys(zone.model for zone in given.values()))
+        self.layout_file = LayoutFile(self.state_file("layout.json"), source, given)
+        self.zones = [self._start_zone(*zone) for zone in self.layout_file.zones(self.models).items()]
+        self.totals.count_in([zone.name for zone in self.zones if zone.zone.items])
+        if self.zones[0].name is None and self.zones[0].zone.roi is None:
+            self.zones[0].region = kept_region(self.model.store, source)
         self._placed = not any(zone.zone.roi or zone.zone.line for zone in self.zones)
         self.takes_turns = any(one.budget is not None for one in self.models)
         self._on_the_clock = self.live or self.takes_turns
-        self._one_at_a_time = one_at_a_time or self._on_the_clock or bool(self.totals.zones)
+        self._one_at_a_time = one_at_a_time or self._on_the_clock
 
     @property
     def model(self) -> Model:
@@ -174,7 +180,19 @@ class Pipeline:
     def state_file(self, kind: str) -> Path:
         """Return where this camera keeps something for its next run."""
         camera = self.name if self.is_named else self.source.key
-        return self.model.store.folder / "cameras" / f"{id_of(ascii(camera))}.{kind}"
+        return self.models[0].store.folder / "cameras" / f"{id_of(ascii(camera))}.{kind}"
+
+    def announce_states(self) -> None:
+        """Give `state` events even for a zone that has neither a name nor a dwell."""
+        self._announces_states = True
+        for zone in self.zones:
+            zone.announces_states = True
+
+    def change_zones(self, zones: Zones, size: tuple[int, int]) -> Future[None]:
+        """Replace the zones before the next frame, which has this width and height. Any thread may call this."""
+        done: Future[None] = Future()
+        self._zone_changes.append((zones, size, done))
+        return done
 
     def skip_reuse(self) -> None:
         """Answer the next frame even if nothing has moved."""
@@ -190,7 +208,7 @@ class Pipeline:
         if event.kind == "unreadable":
             self._unreadable[event.message] = None
         elif event.kind not in FINDINGS:
-            level = logging.INFO if event.kind.startswith("correction") else logging.WARNING
+            level = logging.INFO if event.kind.startswith(("correction", "zones")) else logging.WARNING
             parts = self.name if self.is_named else None, event.zone, event.message
             log.log(level, "%s", ": ".join(filter(None, parts)))
         for sink in self.sinks:
@@ -211,22 +229,57 @@ class Pipeline:
         if self._unreadable:
             raise EdgeCilError("\n".join(self._unreadable))
 
-    def _start_zone(
-        self, name: str | None, zone: Zone, settings: StreamSettings, plastic: PlasticSettings | None
-    ) -> ZoneStage:
-        model, source = zone.model, self.source
-        context = Context(model.store, self.live, model.budget, partial(self.emit, zone=name), self._stop)
-        mode = settings.adapt or ("off" if source.kind == "folder" else "continual")
-        adaptation = create_adaptation(mode, context, model.snapshot, plastic or PlasticSettings())
+    def _start_zone(self, name: str | None, zone: Zone, before: ZoneStage | None = None) -> ZoneStage:
+        """It takes over the adaptation of the stage that had its name, or is that stage if nothing has changed."""
+        model, source, settings = zone.model, self.source, self._settings
         if model.snapshot.finds_objects and source.kind != "folder" and zone.dwell is None:
             zone = replace(zone, items=zone.items or "many")
-        if zone.items:
-            stage: ZoneStage = CountingStage(name, zone, source, settings, adaptation, self.totals, self._item_ids)
+        if before and before.zone == zone and bool(before.region) == bool(zone.roi):
+            return before
+        if before and before.model is model:
+            adaptation = before.adaptation
         else:
-            stage = ZoneStage(name, zone, source, settings, adaptation)
-        if name is None and zone.roi is None:
-            stage.region = kept_region(model.store, source)
-        return stage
+            context = Context(model.store, self.live, model.budget, partial(self.emit, zone=name), self._stop)
+            mode = settings.adapt or ("off" if source.kind == "folder" else "continual")
+            adaptation = create_adaptation(mode, context, model.snapshot, self._plastic)
+            adaptation.freeze(self.layout_file.layout.frozen and mode != "off")
+        if zone.items:
+            return CountingStage(name, zone, source, settings, adaptation, self.totals, self._item_ids)
+        return ZoneStage(name, zone, source, settings, adaptation)
+
+    def _apply_zone_changes(self) -> None:
+        """No frame may be under way."""
+        while self._zone_changes:
+            zones, size, done = self._zone_changes.popleft()
+            if done.set_running_or_notify_cancel():
+                try:
+                    self._replace_zones(zones, size)
+                    done.set_result(None)
+                except EdgeCilError as error:
+                    done.set_exception(error)
+
+    def _replace_zones(self, zones: Zones, size: tuple[int, int]) -> None:
+        before = {zone.name: zone for zone in self.zones}
+        stages = list(self.zones)
+        try:
+            for name, zone in zones.items():
+                stages.append(self._start_zone(name, zone, before.get(name)))
+                stages[-1].place(size)
+            new = stages[len(before) :]
+            for event in [event for old in self.zones if old not in new for event in old.interrupt()]:
+                self.emit(event)
+            for stage in new:
+                stage.announces_states |= self._announces_states
+            self.totals.count_in([zone.name for zone in new if zone.zone.items])
+            self.zones = new
+        finally:
+            for unused in {zone.adaptation for zone in stages} - {zone.adaptation for zone in self.zones}:
+                unused.close()
+        self.emit(Event("zones_changed", "the zones were changed"))
+
+    def _close_adaptations(self) -> None:
+        for zone in self.zones:
+            zone.adaptation.close()
 
     def _start(self, stack: ExitStack) -> None:
         with self._starting:
@@ -239,8 +292,7 @@ class Pipeline:
         for sink in self.sinks:
             self._keep_pictures |= sink.needs_pictures
             stack.callback(sink.close)
-        for zone in self.zones:
-            stack.callback(zone.adaptation.close)
+        stack.callback(self._close_adaptations)
         for model in self.models:
             threading.Thread(target=model.watch, args=(self._stop, self.emit), name="revisions", daemon=True).start()
 
@@ -265,17 +317,26 @@ class Pipeline:
         items = self._read()
         if self.live:
             batches = self._answer_newest(items if self.source.kind == "camera" else paced(items, self._stop))
-        elif self.takes_turns:
-            batches = self._answer_each(self._until_stopped(items))
-        elif self._one_at_a_time:
-            batches = self._answer_in_order(self._until_stopped(items))
         else:
-            # The next batch is decoded and scaled while the engine runs this one.
-            selected = map(self._select, self._until_stopped(items))
-            sampled = ordered_map(to_samples, selected, min(cores(), FILE_BATCH), FILE_BATCH)
-            batches = ordered_map(self._answer, self._adapted(sampled, FILE_BATCH), workers=2, ahead=1)
+            batches = self._answer_file(self._until_stopped(items))
         for batch in batches:
             yield from batch
+
+    def _answer_file(self, items: Iterator[Frame | Event]) -> Iterator[Batch[Reading]]:
+        """Answer one stretch of frames after another. A change of zones ends a stretch."""
+        while True:
+            self._apply_zone_changes()
+            stretch = iter(lambda: None if self._zone_changes else next(items, None), None)
+            if self.takes_turns:
+                yield from self._answer_each(stretch)
+            elif self._one_at_a_time or self.totals.zones:
+                yield from self._answer_in_order(stretch)
+            else:
+                # The next batch is decoded and scaled while the engine runs this one.
+                sampled = ordered_map(to_samples, map(self._select, stretch), min(cores(), FILE_BATCH), FILE_BATCH)
+                yield from ordered_map(self._answer, self._adapted(sampled, FILE_BATCH), workers=2, ahead=1)
+            if not self._zone_changes:
+                return
 
     def _turn(self) -> AbstractContextManager[None]:
         """Without a budget cameras do not take turns, so that the engine can batch their frames."""
@@ -289,6 +350,7 @@ class Pipeline:
                 stack.enter_context(reserved(model.open_snapshot.queue for model in self.models))
 
             for item in newest(items, self._stop, reserve_engines):
+                self._apply_zone_changes()
                 batches = list(self._answer_in_order([item]))
                 stack.close()
                 yield from batches

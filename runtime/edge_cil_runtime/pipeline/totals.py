@@ -37,9 +37,13 @@ class Totals:
         self._verdicts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._since: dict[str, str] = {}
 
-    def include(self, zone: str | None) -> None:
-        self.zones.append(zone)
-        self._counts[zone or ""], self._since[zone or ""] = Counter(), timestamp()
+    def count_in(self, zones: list[str | None]) -> None:
+        """A zone that has counted before goes on from its totals."""
+        with self._lock:
+            for zone in zones:
+                self._counts.setdefault(zone or "", Counter())
+                self._since.setdefault(zone or "", timestamp())
+            self.zones = zones
 
     def add(self, zone: str | None, label: str | None, direction: str | None, verdict: str | None = None) -> None:
         with self._lock:

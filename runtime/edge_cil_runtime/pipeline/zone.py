@@ -49,6 +49,7 @@ class ZoneStage:
         self.name, self.zone, self.adaptation = name, zone, adaptation
         self.model: Model = zone.model
         self.region: Region | None = None  # a new one holds from the next frame
+        self.line: tuple[float, ...] | None = None  # in fractions of the frame, if it counts crossings
         is_video = source.kind != "folder"
         self.announces_states = is_video and (name is not None or zone.dwell is not None)
         self._relights = self.announces_states and settings.adapt in (None, "continual")
