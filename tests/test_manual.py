@@ -57,6 +57,12 @@ def test_the_demo_learns_both_tasks_and_recovers_in_the_dark(tmp_path, exported)
         return int(re.search(rf"{title} +(\d+)%", printed)[1])
 
     assert "synthetic" in printed
+    assert re.findall(r"(good|DEFECT) [\d.]+ +on the belt: (.+)", printed) == [
+        ("good", "gear"),
+        ("good", "gear"),
+        ("DEFECT", "damaged gear"),
+        ("good", "gear"),
+    ]
     assert min(percent("old classes"), percent("new classes")) > 60  # a slow machine drops frames, and lags
     assert percent("with adaptation") > percent("without adaptation") + 40
     assert read_all(tmp_path / "demo-output" / "annotated.mp4")[0]

@@ -23,7 +23,7 @@ BACKBONE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 @click.option("--backbone", default=BACKBONE, show_default=True, help="The ViT to learn on: a timm name, or a folder.")
 @settings_options(OutputSettings, "outputs", only=("web", "token"))
 def demo(out: Path, backbone: str, outputs: dict[str, Any]) -> None:
-    """Train, export, run and count on a synthetic belt of parts. With --web, watch it and teach it in a browser."""
+    """Train, export, run, count and inspect on a synthetic belt. With --web, watch it and teach it in a browser."""
     from edge_cil.demo import story, web
 
     require("cv2", "camera")
@@ -34,4 +34,5 @@ def demo(out: Path, backbone: str, outputs: dict[str, Any]) -> None:
     model = story.build_model(out, backbone)
     story.run_belt(model, out)
     story.count_parts(model, out)
+    story.inspect_parts(model, out)
     story.dim_the_light(model, out)

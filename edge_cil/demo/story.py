@@ -4,14 +4,24 @@ import math
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import count
+from itertools import count, zip_longest
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
 
 import edge_cil
-from edge_cil.demo.belt import EMPTY, FPS, FRAMES_PER_PART, belt_frames, crowded_belt, write_photos, write_video
+from edge_cil.demo.belt import (
+    DAMAGED,
+    EMPTY,
+    FPS,
+    FRAMES_PER_PART,
+    belt_frames,
+    crowded_belt,
+    write_photos,
+    write_video,
+)
 from edge_cil.evaluation import cost
 from edge_cil_runtime.errors import EdgeCilError, require
 from edge_cil_runtime.model.store import Store
@@ -23,6 +33,7 @@ OLD = (EMPTY, "gear", "washer", "nut", "bolt")
 NEW = ("spring", "bracket", "fuse")
 UNTAUGHT = "key"
 CROWD = ("gear", "nut", "washer", "gear", "bracket", UNTAUGHT, "nut", "gear", "fuse", "washer")
+INSPECTED = ("gear", "gear", "nut", DAMAGED + "gear", "gear", "washer")
 PHOTOS = 14
 EPOCHS = 2
 BUDGET_PASSES = 3
@@ -100,6 +111,20 @@ def count_parts(model: Path, out: Path) -> None:
     click.echo(f"  counted      {stream.totals.of().message}")
     click.echo(f"  on the belt  {', '.join(f'{name} {n}' for name, n in sorted(on_belt.items()))}, untaught {untaught}")
     click.echo(f"  The video with their boxes is {out / 'counted.mp4'}.")
+
+
+def inspect_parts(model: Path, out: Path) -> None:
+    """It changes a copy of the model, so that the other steps do not depend on it."""
+    write_video(out / "belt-damaged.avi", crowded_belt(INSPECTED))
+    click.echo("Now the gears' photos are taken as good parts, and one gear on the belt is damaged.")
+    with TemporaryDirectory() as folder, edge_cil.load(shutil.copytree(model, Path(folder) / "model")) as loaded:
+        loaded.teach("gear", out / "photos" / "task1" / "gear", inspect=True)
+        stream = loaded.stream(out / "belt-damaged.avi", line=(0.5, 0, 0.5, 1))
+        stream.sinks.append(Background(AnnotatedVideo(out / "inspected.mp4", FPS), live=False, backlog=8))
+        for item, shown in zip_longest(stream.items(), INSPECTED):
+            if item and (verdict := item.inspected.describe()):
+                click.echo(f"  item {item.id}  {verdict:<12}  on the belt: {shown}")
+    click.echo(f"  The video with their heat maps is {out / 'inspected.mp4'}.")
 
 
 def dim_the_light(model: Path, out: Path) -> None:

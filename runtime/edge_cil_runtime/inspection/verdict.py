@@ -72,16 +72,16 @@ class Verdict:
         """List the defects, the worst first. A reject always has one, if only the whole picture."""
         if not self.is_defect:
             return []
-        found = []
+        found, limits = [], np.clip(self.box, 0, self.source_size * 2).tolist()
         for heat in self.heats:
             for blob in _blobs(heat.scores > max(EDGE, BOX_LEVEL * self.score)):
                 (rows, columns), side = np.nonzero(blob), len(blob)
                 cells = np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]) / side
-                left, top, right, bottom = _bounds(heat.window, cells).clip(self.box[:2] * 2, self.box[2:] * 2)
+                left, top, right, bottom = _bounds(heat.window, cells).clip(limits[:2] * 2, limits[2:] * 2)
                 box = math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom)
                 if (score := round(float(heat.scores[blob].max()), DIGITS)) > 1 and left < right and top < bottom:
                     found.append(Defect(box, score))
-        return _merged(found)[:MOST_DEFECTS] or [Defect(self.box, self.score)]
+        return _merged(found)[:MOST_DEFECTS] or [Defect(tuple(limits), self.score)]
 
 
 @dataclass(frozen=True)

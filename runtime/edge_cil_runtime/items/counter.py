@@ -10,12 +10,14 @@ import numpy as np
 from edge_cil_runtime.found import FoundObject
 from edge_cil_runtime.items.boxes import clipped, rounded
 from edge_cil_runtime.items.finder import Finder
-from edge_cil_runtime.items.item import MAX_OBJECTS, Classify, Step, area
+from edge_cil_runtime.items.item import MAX_OBJECTS, Classify, Inspect, Step, area
 
 QUIET = 60.0  # seconds without too many objects, after which the warning is given again
 
 
 class BaseCounter(ABC):
+    inspect: Inspect | None = None
+
     def __init__(self, finder: Finder, ids: Iterator[int] | None) -> None:
         self._finder = finder
         self._ids = count(1) if ids is None else ids

@@ -12,6 +12,9 @@ from edge_cil_runtime.found import Box, FoundObject
 MAX_OBJECTS = 64  # in one zone of one frame
 
 Classify = Callable[[Sequence[np.ndarray]], Sequence[Answer]]  # from RGB crops of any size
+Framing = tuple[np.ndarray, Sequence[int]]  # an RGB crop, and its left and top in the zone
+# It gives a named thing its verdict, from the first framing that passes. With none, the thing was not wholly seen.
+Inspect = Callable[[Answer, Sequence[Framing]], Answer]
 Direction = Literal["left", "right", "up", "down"]
 Reason = Literal["empty", "brief", "no crossing"]
 
@@ -71,6 +74,8 @@ class Step:
 
 class Counter(Protocol):
     """Turns the frames of one zone into items."""
+
+    inspect: Inspect | None  # set it before each frame, if the model inspects
 
     def update(
         self,

@@ -106,13 +106,15 @@ class ManyItems(BaseCounter):
         return self._candidate(track, picture, whole) if due else None
 
     def _candidate(self, track: Track, picture: np.ndarray, whole: bool) -> Candidate:
-        box, views, wide = rounded(track.box), self._things[track].views, None
+        box, views, wide, corner = rounded(track.box), self._things[track].views, None, (0, 0)
         answer = track.source.answer if track.source.box == box else None
         # If the first view was unknown in both framings, only the close one is tried again.
         if whole and answer is None and not (views.has_whole and views.kept[0].answer.label is None):
             others = [rounded(one.expected(self._time)) for one in self._tracker.tracks if one is not track]
-            wide = with_surroundings(picture, box, others)
-        return Candidate(cut_out(picture, box), wide, box, self._time, whole, answer, closer=views.taken % 2 == 1)
+            wide, corner = with_surroundings(picture, box, others)
+        return Candidate(
+            cut_out(picture, box), wide, box, self._time, whole, answer, closer=views.taken % 2 == 1, corner=corner
+        )
 
     def _report(
         self, wanted: dict[Track, Candidate], ended: list[Track], classify: Classify, empty: str | None
@@ -129,7 +131,7 @@ class ManyItems(BaseCounter):
             # At a low frame rate, even a track of one frame may have been a real object.
             if views.waiting and (views.id or track.hits > 2 or track.lead >= CONFIRMED):
                 wanted.setdefault(track, views.waiting)
-        looks, passes = look(list(wanted.values()), classify, empty)
+        looks, passes = look(list(wanted.values()), classify, empty, self.inspect)
         for track, view in zip(wanted, looks, strict=True):
             thing = self._things[track]
             thing.views.add(view)

@@ -110,8 +110,8 @@ class OneItem(BaseCounter):
             visit.checked = time
             framings = [self._candidate(picture, self._zone if visit.sent else box, whole)]
             if rested >= REST and not visit.sent:
-                framings.append(replace(framings[0], closer=True, wide=None))
-            looks, passes = look(framings, classify, empty)
+                framings = [replace(framings[0], resting=True), replace(framings[0], closer=True, wide=None)]
+            looks, passes = look(framings, classify, empty, None if visit.sent else self.inspect)
             if says_empty(looks[0].answer, empty) and (rested >= REST or visit.blind):
                 return self._emptied(visit, looks[0], picture, passes)
             if not visit.sent:
@@ -150,7 +150,7 @@ class OneItem(BaseCounter):
             return Step()
         views = visit.views
         if views.waiting and (not views.kept or views.waiting.whole):
-            [view], passes = look([views.waiting], classify, empty)
+            [view], passes = look([views.waiting], classify, empty, self.inspect)
             views.add(view)
         reason: Reason | None = None
         if views.is_empty(empty):

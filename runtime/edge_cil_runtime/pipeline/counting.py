@@ -1,5 +1,6 @@
 """A zone that counts items. It passes whole frames to a counter, and the counter's crops to the model."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,14 +12,18 @@ from edge_cil_runtime.adapt.base import Adaptation
 from edge_cil_runtime.classify.classifier import Answer
 from edge_cil_runtime.classify.preprocess import picture_size
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.events import Event
-from edge_cil_runtime.found import Box, FoundObject
+from edge_cil_runtime.events import VERDICTS, Event
+from edge_cil_runtime.found import Box, FoundObject, placed
+from edge_cil_runtime.images import open_image
 from edge_cil_runtime.inference import Priority
-from edge_cil_runtime.items.item import Counter, Item, Step
+from edge_cil_runtime.inspecting import Seen
+from edge_cil_runtime.inspection.alignment import Picture
+from edge_cil_runtime.inspection.verdict import Verdict
+from edge_cil_runtime.items.item import Counter, Framing, Item, Step
 from edge_cil_runtime.items.line import Line
 from edge_cil_runtime.items.many import ManyItems
 from edge_cil_runtime.items.one import OneItem
-from edge_cil_runtime.pipeline.sampling import PinnedFrame, Selected, to_sample
+from edge_cil_runtime.pipeline.sampling import PinnedFrame, Selected, prepared, to_sample
 from edge_cil_runtime.pipeline.totals import Totals
 from edge_cil_runtime.pipeline.zone import Observed, Reading, ZoneStage
 from edge_cil_runtime.results import ItemEvent, Result
@@ -49,6 +54,7 @@ class CountingStage(ZoneStage):
         self._totals, self._ids = totals, ids
         self._counter: Counter | None = None
         self._box: Box = (0, 0, 0, 0)  # the part of the frame that the counter sees
+        self._size = (0, 0)  # of the frame
         self._pinned: PinnedFrame | None = None  # the last frame, without its picture
         self._found: tuple[Snapshot, list[FoundObject]] | None = None  # by the detector, when it last ran
 
@@ -73,6 +79,8 @@ class CountingStage(ZoneStage):
         if self._counter is None or box != self._box:
             events += self.interrupt()
             self._counter, self._box = self._new_counter(box, size), box
+        self._size = size
+        self._counter.inspect = partial(self._inspect, snapshot, pinned.started) if snapshot.inspectors else None
         self._pinned = replace(pinned, frame=replace(pinned.frame, picture=b""))
         seen, classify = picture[top:bottom, left:right], partial(self._classify, pinned, observed)
         found, passes = self._detect(snapshot, seen, pinned.frame.time) if snapshot.finds_objects else (None, 0)
@@ -80,7 +88,8 @@ class CountingStage(ZoneStage):
         events += self._events(step, snapshot)
         answer = replace(step.answer or _nothing(snapshot), revision=snapshot.manifest.revision)
         answer = replace(answer, passes=passes + step.passes, seconds={COUNTING: perf_counter() - started})
-        objects = [one.moved(left, top) for one in step.objects if one.label not in snapshot.empty_labels]
+        answer = replace(answer, inspection="nothing" if snapshot.inspectors else None)  # its objects have the verdicts
+        objects = [one.moved(left, top, size) for one in step.objects if one.label not in snapshot.empty_labels]
         return Reading(pinned, observed, answer, any(sample.corrected for sample, _ in observed), objects, events)
 
     def result(self, reading: Reading, camera: str, on_the_clock: bool) -> Result | None:
@@ -95,6 +104,7 @@ class CountingStage(ZoneStage):
             return []
         classify = partial(self._classify, self._pinned, [])
         snapshot = self._pinned.snapshot
+        self._counter.inspect = partial(self._inspect, snapshot, perf_counter()) if snapshot.inspectors else None
         return self._events(self._counter.finish(classify, _empty(snapshot)), snapshot)
 
     def _new_counter(self, box: Box, size: tuple[int, int]) -> Counter:
@@ -105,31 +115,64 @@ class CountingStage(ZoneStage):
     def _detect(self, snapshot: Snapshot, picture: np.ndarray, time: float) -> tuple[list[FoundObject], int]:
         """Return a taught detector's objects, and the passes that they took. A still picture keeps its objects."""
         gate = self._selector.gate
-        if gate and gate.unchanged(picture, time) and self._found and self._found[0] is snapshot:
+        if (
+            gate
+            and not snapshot.inspectors
+            and gate.unchanged(picture, time)
+            and self._found
+            and self._found[0] is snapshot
+        ):
             return self._found[1], 0
         found = snapshot.find(picture, Priority.CAMERA)
         self._found = snapshot, found
         return found, snapshot.passes_to_find(found)
 
     def _classify(self, pinned: PinnedFrame, observed: Observed, crops: Sequence[np.ndarray]) -> list[Answer]:
-        samples = self.adaptation.prepare(pinned.snapshot, [to_sample(pinned, crop) for crop in crops])
+        samples = prepared(
+            self.adaptation, pinned.snapshot, [replace(to_sample(pinned, one), picture=None) for one in crops]
+        )
         top_k, deadline = self.model.settings.top_k, self.model.deadline(pinned.started)
         answers = pinned.snapshot.answer(samples, top_k, Priority.CAMERA, deadline)
         observed += zip(samples, answers, strict=True)
         return answers
 
-    def _events(self, step: Step, snapshot: Snapshot) -> list[Event]:
-        items = [item for item in step.items if item.label not in snapshot.empty_labels]
-        for item in items:
-            self._totals.add(self.name, item.label, item.direction)
-        warnings = [Event("too_many_objects", step.warning, zone=self.name)] if step.warning else []
-        return [*warnings, *map(self._item_event, items)]
+    def _inspect(self, snapshot: Snapshot, started: float, answer: Answer, framings: Sequence[Framing]) -> Answer:
+        """A product may have been taught from close or from wide photos. Each framing shows all of the thing."""
+        assert snapshot.inspectors
+        if not snapshot.inspectors.applies_to(answer):
+            return replace(answer, inspection="class")
+        best, passes = replace(answer, inspection="cut_off"), answer.passes
+        for crop, corner in framings:
+            seen = Seen(answer, Picture.of(open_image(crop), snapshot.preprocessing.size))
+            tried = placed(snapshot.inspect(seen, Priority.CAMERA, self.model.deadline(started)), corner)
+            passes += tried.passes - answer.passes
+            best = min(tried, best, key=_score)
+            if _score(best) <= 1:
+                break
+        return replace(best, passes=passes)
 
-    def _item_event(self, item: Item) -> Event:
+    def _events(self, step: Step, snapshot: Snapshot) -> list[Event]:
+        items = [self._item_event(item) for item in step.items if item.label not in snapshot.empty_labels]
+        for item in items:
+            was_due = item.defects is not None and item.uninspected != "class"
+            self._totals.add(self.name, item.label, item.direction, VERDICTS[item.defect] if was_due else None)
+        warnings = [Event("too_many_objects", step.warning, zone=self.name)] if step.warning else []
+        for one in step.dropped:
+            if one.reason != "empty" and snapshot.inspectors and snapshot.inspectors.applies_to(one.answer):
+                thing = f"{one.label or 'an unknown thing'} (#{one.id}, at {one.ended:.2f} s)"
+                cause = "was in view too briefly" if one.reason == "brief" else "did not cross the line"
+                warnings.append(Event("uninspected", f"{thing} {cause}, so it gets no verdict", zone=self.name))
+        return [*warnings, *items]
+
+    def _item_event(self, item: Item) -> ItemEvent:
         times = {"started": round(item.started, 4), "ended": round(item.ended, 4)}
         box = tuple(np.add(item.box, self._box[:2] * 2).tolist())
         place = {"zone": self.name, "box": box, "direction": item.direction}
-        return ItemEvent.of(item.answer, id=item.id, picture=item.crop, **times, **place)
+        return ItemEvent.of(placed(item.answer, self._box, self._size), id=item.id, picture=item.crop, **times, **place)
+
+
+def _score(answer: Answer) -> float:
+    return answer.inspection.score if isinstance(answer.inspection, Verdict) else math.inf
 
 
 def _empty(snapshot: Snapshot) -> str | None:

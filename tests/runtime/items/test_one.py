@@ -84,6 +84,6 @@ def test_pooling_outvotes_one_wrong_view_and_never_mixes_revisions():
 
 def test_the_wide_framing_hides_the_neighbours():
     picture = drawn(GROUND, [(60, 60, 20, FOREIGN), (101, 60, 20, "red")])
-    wide = with_surroundings(picture, (40, 40, 81, 81), [(81, 40, 122, 81)])
+    wide, _ = with_surroundings(picture, (40, 40, 81, 81), [(81, 40, 122, 81)])
     assert wide.shape == (66, 66, 3) and not (wide == COLOURS["red"]).all(-1).any()
     assert (wide == FOREIGN).all(-1).sum() == (picture == FOREIGN).all(-1).sum()
