@@ -1,6 +1,7 @@
 """Give a task of the cascade an adapter, if one pays: a quick trial, then full training, then a verdict."""
 
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,8 +62,7 @@ def adapt_if_it_helps(
         advance(len(paths) * (1 + STEP_COST * settings.epochs))
         return Learned(first)
     held = hold_out(first, labels)
-    rows = np.flatnonzero(~held)
-    adapter = train_on(worker, [paths[row] for row in rows], labels[rows], settings, seed, advance, first[rows])
+    adapter = train_on(worker, list(compress(paths, ~held)), labels[~held], settings, seed, advance, first[~held])
     advance(held.sum() * STEP_COST * settings.epochs)
     adapted = worker.embed(paths, adapter, advance)
     ratio = loss_ratio(first, adapted, labels, held)
@@ -79,10 +79,10 @@ def _run_trial(
     shuffled = [np.random.default_rng(seed).permutation(count) for count in counts]
     most = max(4, TRIAL_PHOTOS // len(counts)) if len(paths) > TRIAL_PHOTOS else len(paths)
     tried = np.concatenate(shuffled) < most
-    trial = worker.try_adapter([paths[row] for row in np.flatnonzero(tried)], labels[tried], seed, advance)
+    trial = worker.try_adapter(list(compress(paths, tried)), labels[tried], seed, advance)
     first = np.empty((len(paths), trial.first.shape[1]), np.float32)
     first[tried] = trial.first
-    if rest := [paths[row] for row in np.flatnonzero(~tried)]:
+    if rest := list(compress(paths, ~tried)):
         first[~tried] = worker.embed(rest, None, advance)
     return first, trial.is_promising
 
@@ -92,7 +92,7 @@ def confused_groups(fit: Fit, eligible: np.ndarray) -> list[list[int]]:
     rows = fit.sample(CONFUSION_PHOTOS)
     given = class_sums(softmax(fit.head.scale * fit.held_out(rows)), fit.labels[rows], len(eligible))
     confusion = np.triu(given + given.T, 1) * np.outer(eligible, eligible)
-    group_of = {label: (label,) for label in range(len(eligible))}
+    group_of: dict[int, tuple[int, ...]] = {label: (label,) for label in range(len(eligible))}
     pairs = np.argwhere(confusion >= LEAST_CONFUSION).tolist()
     for one, other in sorted(pairs, key=lambda pair: -confusion[tuple(pair)]):
         if len(joined := tuple(sorted({*group_of[one], *group_of[other]}))) <= CLASSES_PER_TASK:
