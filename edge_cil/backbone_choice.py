@@ -28,7 +28,7 @@ log = logging.getLogger("edge_cil")
 
 SHORT_LIST = (
     ("mobilenetv4_conv_small.e2400_r224_in1k", 224),
-    (DEFAULT_BACKBONE, 128),
+    (DEFAULT_BACKBONE, 96),
     (DEFAULT_BACKBONE, DEFAULT_SIZE),
     ("vit_small_patch16_224.augreg_in21k", 224),
 )
