@@ -6,7 +6,10 @@ from typing import Any
 
 Figures = Mapping[str, tuple[float, float]]  # average and final accuracy, by `METHOD` or `METHOD+TUNING`
 
-NETWORK = {"backbone": "vit_base_patch16_224.augreg_in21k", "preprocessing": "papers"}
+NETWORK = {
+    **{"backbone": "vit_base_patch16_224.augreg_in21k", "preprocessing": "papers"},
+    **{"size": None, "depth": None, "patch_blocks": None},
+}
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ def _dpta(
     recipe = {
         **{"blocks": None, "rank": 64, "first_adapter": True, "epochs": 20, "min_crop": 0.05, "head": "linear"},
         **{"optimizer": "radam", "lr": 0.005, "batch_size": 32, "weight_decay": 5e-3},
-        **{"centre_weight": 1e-4, "centre_lr": 1e-3},
+        **{"centre_weight": 1e-4, "centre_lr": 1e-3, "flip": True, "trial": False},
     }
     return Preset("dpta", {"init": init, "increment": increment, "shuffle": shuffle}, recipe | own, published, images)
 
@@ -40,7 +43,7 @@ def _plastic(increment: int, images: tuple[int, int], published: Figures, shuffl
     recipe = {
         **{"blocks": None, "rank": 16, "first_adapter": True, "epochs": 20, "min_crop": 0.05, "head": "cosine"},
         **{"optimizer": "sgd", "lr": 0.01, "batch_size": 48, "weight_decay": 5e-4},
-        **{"centre_weight": 0.0, "centre_lr": 0.0},
+        **{"centre_weight": 0.0, "centre_lr": 0.0, "flip": True, "trial": False},
     }
     plastic = {"views": 8, "steps": 1, "batch": 16, "lr": 0.01, "kl_weight": 0.1, "momentum": 0.99, "reset": True}
     protocol = {"init": 0, "increment": increment, "shuffle": shuffle}

@@ -66,7 +66,7 @@ class TrainSettings(Settings):
 
 
 # The published methods do not follow the defaults above, which are the cascade's.
-_PAPERS = {"blocks": None, "rank": 16, "epochs": 20, "min_crop": 0.05, "flip": True}
+_PAPERS = {"blocks": None, "rank": 16, "epochs": 20, "min_crop": 0.05, "flip": True, "trial": False}
 _DPTA = {  # its recipe for VTAB, the smallest of its data sets
     **_PAPERS,
     **{"first_adapter": False, "head": "linear", "centre_weight": 1e-3, "centre_lr": 1e-2},

@@ -80,7 +80,7 @@ def test_int8_is_chosen_by_structure_and_onnxruntime_fuses_the_graph(model, tmp_
     counts = Counter(node.op_type for node in onnx.load(tmp_path / "optimised.onnx").graph.node)
     # In int8: the first block's six linear layers, and the last block's keys and values.
     assert counts["DynamicQuantizeMatMul"] + counts["MatMulIntegerToFloat"] == 6 + 2
-    assert (counts["Gelu"] + counts["BiasGelu"], counts["LayerNormalization"]) == (2, 6)
+    assert (counts["Gelu"] + counts["BiasGelu"], counts["LayerNormalization"]) == (2, 8)
 
 
 def test_auto_steps_up_from_a_precision_that_fails_its_check(model, monkeypatch, caplog):

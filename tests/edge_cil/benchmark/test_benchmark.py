@@ -140,7 +140,7 @@ def test_batched_answers_are_those_of_eval_on_the_kept_model(run, data, method, 
 
 
 def test_each_image_is_embedded_once_for_all_stages_methods_seeds_and_calls(run, work, tmp_path):
-    asked = {"methods": ["simplecil", "cascade"], "seeds": [1, 2], "training": {"epochs": 0}}
+    asked = {"methods": ["simplecil", "dpta"], "seeds": [1, 2], "training": {"epochs": 0}}
     first = run(**asked)
     empty_pictures = 4 * 16  # of each new model
     assert work == {"identify": 60, "embed_here": 60 + empty_pictures, "train": 0}

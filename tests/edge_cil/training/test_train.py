@@ -269,7 +269,7 @@ def test_a_diverged_task_is_not_saved(tmp_path, backbone, photos):
 
 
 def test_published_recipes_leave_nothing_to_the_defaults_and_yield_to_the_user():
-    free = {"size", "depth", "patch_blocks", "trial", "tasks", "method", "backbone", "tuning", "preprocessing", "seed"}
+    free = {"size", "depth", "patch_blocks", "tasks", "method", "backbone", "tuning", "preprocessing", "seed"}
     for recipe in RECIPES.values():
         assert set(recipe) == {spec.name for spec in fields(TrainSettings)} - free
     settings = resolve_settings({"method": "dpta", "tuning": "vpt", "lr": 0.5}, {"rank": 64, "batch_size": 7})
