@@ -73,6 +73,7 @@ class _Progress:
         answers = [
             (f"{zone}: " if zone else "") + (one.totals.message if one.totals else one.describe().replace("\t", " "))
             for zone, one in self._latest.items()
+            if any(stage.name == zone for stage in self._pipeline.zones)
         ]
         return " | ".join([*answers, self.summary(), f"adaptation: {self._pipeline.adaptation.state}"])
 

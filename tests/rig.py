@@ -266,10 +266,10 @@ def prepared_samples(stream):
 
 
 @contextmanager
-def chromium():
+def chromium(*arguments):
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM)
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=list(arguments))
         yield browser
         browser.close()

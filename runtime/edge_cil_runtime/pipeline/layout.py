@@ -62,6 +62,8 @@ class LayoutFile:
             self.layout = Layout.model_validate_json(path.read_bytes()) if path.exists() else Layout()
         except (ValidationError, OSError) as error:
             raise Damaged(path, "it holds no zones; delete it, and set them on the page again") from error
+        if self.layout.frozen:
+            log.info("adaptation is frozen, as it was left on the page")
 
     def zones(self, models: Sequence[Model]) -> Zones:
         """Return the zones to start with."""

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 
 class Strict(BaseModel, extra="forbid"):
@@ -16,3 +16,14 @@ class Json(JSONResponse):
 
     def render(self, content: Any) -> bytes:
         return json.dumps(content).encode()
+
+
+class Marks(Strict):
+    """What a request to teach may say about its class. By default the class stays as it was."""
+
+    empty: bool | None = Field(None, description="Whether this class means that nothing is there.")
+    inspect: bool | None = Field(None, description="Whether its photos are good parts, to inspect against.")
+    defective: bool = Field(False, description="These photos show defects of an inspected class.")
+
+    def marks(self) -> dict[str, Any]:
+        return self.model_dump(include=set(Marks.model_fields))

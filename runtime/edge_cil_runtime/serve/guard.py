@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import ipaddress
 import re
+from importlib.resources import files
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -13,11 +14,20 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from edge_cil_runtime.sync.peer import MAX_MESSAGE_BYTES
 
 MIB = 2**20
-UPLOAD_BYTES = {"/api/predict": 32 * MIB, "/api/classes": 256 * MIB, "/api/sync/receive": MAX_MESSAGE_BYTES}
+UPLOAD_BYTES = {
+    "/api/predict": 32 * MIB,
+    "/api/predict.jpg": 32 * MIB,
+    "/api/classes": 256 * MIB,
+    "/api/sync/receive": MAX_MESSAGE_BYTES,
+}
 OTHER_BYTES = MIB
 MAX_PENDING = 32  # the limit for each of uploads, other changes and event streams
 SENDER_PATIENCE = 15.0  # seconds that a body may pause
-PAGE = {"/": "page.html", "/page.css": "page.css", "/page.js": "page.js"}  # these hold no data, so they need no token
+PAGE = {  # these files hold no data, so they need no token
+    f"/{file.name.removesuffix('index.html')}": file
+    for file in files(__package__).joinpath("page").iterdir()
+    if file.name.endswith((".html", ".css", ".js"))
+}
 HEADERS = [
     (b"cache-control", b"no-store"),
     (b"content-security-policy", b"default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'"),
@@ -81,7 +91,7 @@ class Guard:
 
 def _queue(scope: Scope) -> str | None:
     if scope["method"] == "GET":
-        return "event streams" if scope["path"] == "/api/events" else None
+        return "event streams" if scope["path"] in ("/api/events", "/api/overview") else None
     return "uploads" if scope["path"] in UPLOAD_BYTES else "changes"
 
 

@@ -1,19 +1,27 @@
 """The HTTP routes for items and their totals. Without `camera` and `zone`, they cover all cameras and zones."""
 
+from collections import deque
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, Depends, HTTPException, Response
+from fastapi import APIRouter, Depends, HTTPException, Query, Response
+from pydantic import Field
 
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.pipeline.pipeline import Pipeline
-from edge_cil_runtime.serve.bodies import Json
-from edge_cil_runtime.serve.recent import RecentItem
-from edge_cil_runtime.serve.service import Service
+from edge_cil_runtime.serve.bodies import Json, Marks
+from edge_cil_runtime.serve.recent import KEPT_ITEMS, KEPT_REJECTS, RecentItem
+from edge_cil_runtime.serve.service import Chosen, Service
 from edge_cil_runtime.teach.intake import NamedImage
 from edge_cil_runtime.teach.report import TeachReport
 
 CountingZones = list[tuple[Pipeline, str | None]]
+Limit = Annotated[int, Query(ge=0, description="List only this many.")]
+
+
+class TeachItems(Marks):
+    name: str
+    items: list[str] = Field(min_length=1)
 
 
 def add_item_routes(api: APIRouter, service: Service) -> None:
@@ -27,9 +35,8 @@ def add_item_routes(api: APIRouter, service: Service) -> None:
     chosen = Depends(counting_zones)
 
     def recent(event_id: str) -> RecentItem:
-        for item in service.items.newest_first():
-            if item.event.event_id == event_id:
-                return item
+        if item := service.items.find(event_id):
+            return item
         raise HTTPException(404, "this is not one of the recent items")
 
     @api.get("/api/totals")
@@ -42,23 +49,36 @@ def add_item_routes(api: APIRouter, service: Service) -> None:
         """Count from zero. The answer is the totals as they were just before."""
         return Json([one.to_dict() for pipeline, zone in zones for one in pipeline.reset_totals(zone)])
 
-    @api.get("/api/items")
-    async def items(zones: Annotated[CountingZones, chosen]) -> Response:
+    @api.get("/api/items", dependencies=[chosen])
+    async def items(camera: str | None = None, zone: str | None = None, limit: Limit = KEPT_ITEMS) -> Response:
         """The records of the recent items, from the newest."""
-        places = {(pipeline.name, zone) for pipeline, zone in zones}
-        events = (item.event for item in service.items.newest_first())
-        return Json([event.to_dict() for event in events if (event.camera, event.zone) in places])
+        return Json(_records(service.items.items, camera, zone)[:limit])
+
+    @api.get("/api/rejects")
+    async def rejects(
+        _: Chosen, camera: str | None = None, zone: str | None = None, limit: Limit = KEPT_REJECTS
+    ) -> Response:
+        """The recent items that were defective, and in other zones the first frame of each run of defects."""
+        return Json(_records(service.items.rejects, camera, zone)[:limit])
 
     @api.get("/api/items/{event_id}.jpg", response_class=Response)
-    async def picture(event_id: str) -> Response:
-        return Response(recent(event_id).jpeg, media_type="image/jpeg")
+    def picture(event_id: str, heat_map: bool = False) -> Response:
+        """An item's or a reject's picture. With `heat_map`, its defects are drawn on."""
+        item = recent(event_id)
+        return Response(item.with_heat_map() if heat_map else item.jpeg, media_type="image/jpeg")
 
     @api.post("/api/items/teach", response_model=TeachReport)
-    async def teach(name: Annotated[str, Body()], items: Annotated[list[str], Body(min_length=1)]) -> Response:
-        """Teach a class from the pictures of recent items, given by their `event_id`, to the model that saw them."""
-        found = list(map(recent, dict.fromkeys(items)))
-        model, *others = {service.target(one.event.camera, one.event.zone).model for one in found}
+    async def teach(body: TeachItems) -> Response:
+        """Teach a class from recent items or rejects, given by their `event_id`, to the model that saw them."""
+        found = list(map(recent, dict.fromkeys(body.items)))
+        model, *others = {one.model for one in found}
         if others:
             raise EdgeCilError("these items were seen by different models; teach each model's items separately")
-        photos = [NamedImage(one.jpeg, one.event.camera or "") for one in found]
-        return Json(asdict(await service.change(lambda: model.teach(name, photos), model)))
+        photos = [NamedImage(one.jpeg, one.record["camera"] or "") for one in found]
+        report = await service.change(lambda: service.teach_once(model, body.name, photos, **body.marks()), model)
+        return Json(asdict(report))
+
+
+def _records(items: deque[RecentItem], camera: str | None, zone: str | None) -> list[dict[str, Any]]:
+    records = (item.record for item in items.copy())
+    return [one for one in records if camera in (None, one["camera"]) and zone in (None, one.get("zone"))]

@@ -28,6 +28,8 @@ FAMILIES = {
     "state": ("gauge", "1 for the present label, which is empty for unknown."),
     "items": ("counter", "Items of each class, since the totals were reset."),
     "items_unknown": ("counter", "Unknown items, since the totals were reset."),
+    "items_inspected": ("counter", "Items with each verdict, since the totals were reset."),
+    "anomaly_score": ("gauge", "The present anomaly score. Above 1 is a defect."),
 }
 SUFFIXES = {"counter": "_total", "gauge": ""}
 
@@ -85,9 +87,12 @@ def _zone_samples(monitor: Monitor, zone: ZoneStage, place: Labels) -> Iterator[
     yield from (("answers", place | {"label": label}, frames) for label, frames in answers.items() if label)
     if zone.name in totals.zones:
         counted = totals.of(zone.name)
+        yield from (("items_inspected", place | {"verdict": name}, count) for name, count in counted.verdicts.items())
         for direction, part in (counted.directions or {"": counted.details()}).items():
             way = place | ({"direction": direction} if direction else {})
             yield "items_unknown", way, part["unknown"]
             yield from (("items", way | {"label": label}, count) for label, count in part["counts"].items())
     elif latest := monitor.latest(zone.name):
         yield "state", place | {"label": latest.label or ""}, 1
+        if latest.anomaly_score is not None:
+            yield "anomaly_score", place, latest.anomaly_score

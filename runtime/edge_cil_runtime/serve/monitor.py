@@ -1,18 +1,21 @@
 """What the running pipelines are doing, kept for the web server's thread to read."""
 
+import asyncio
 import threading
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from time import perf_counter
-from typing import Literal
+from typing import Literal, TypeVar
 
+from fastapi import HTTPException
 from prometheus_client import Histogram
 
 from edge_cil_runtime.events import Event
 from edge_cil_runtime.pipeline.pipeline import Pipeline
 from edge_cil_runtime.results import Result
+from edge_cil_runtime.serve.pace import Pace
 from edge_cil_runtime.sinks.base import Sink
 
 STALLED_AFTER = 5.0  # seconds without an answer
@@ -21,6 +24,7 @@ KEPT_EVENTS = 1000  # for each zone
 BUCKETS = (0.005, 0.01, 0.02, 0.033, 0.05, 0.1, 0.2, 0.5, 1)
 
 CameraState = Literal["starting", "live", "lost", "stalled"]
+Value = TypeVar("Value")
 
 
 class EventLog(Sink):
@@ -28,7 +32,7 @@ class EventLog(Sink):
 
     def __init__(self, zones: int) -> None:
         self.last = 0
-        self._entries: deque[tuple[int, Result | Event]] = deque(maxlen=KEPT_EVENTS * zones)
+        self._entries: deque[tuple[int, Result | Event]] = deque(maxlen=KEPT_EVENTS * max(1, zones))
         self._lock = threading.Lock()
 
     def after(self, number: int) -> list[tuple[int, Result | Event]]:
@@ -54,12 +58,13 @@ class Monitor(Sink):
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
-        self.labels: dict[str | None, Counter[str | None]] = {zone.name: Counter() for zone in pipeline.zones}
+        self.labels: dict[str | None, Counter[str | None]] = defaultdict(Counter)
+        self.pace = Pace()
         description = "The latency of frames that were not reused."
         self.latency = Histogram("edge_cil_latency_seconds", description, buckets=BUCKETS, registry=None)
         self._latest: dict[str | None, Result] = {}
         self._answered_at, self._lost = 0.0, False
-        self._triggers: dict[str | None, deque[tuple[float, Future[Result]]]] = {name: deque() for name in self.labels}
+        self._triggers: dict[str | None, deque[tuple[float, Future[Result]]]] = defaultdict(deque)
 
     @property
     def camera(self) -> CameraState:
@@ -76,7 +81,22 @@ class Monitor(Sink):
 
     def latest(self, zone: str | None) -> Result | None:
         """A zone's newest result, while the camera gives a picture."""
-        return self._latest[zone] if self.camera == "live" else None
+        return self._latest.get(zone) if self.camera == "live" else None
+
+    def newest(self) -> list[Result]:
+        """The same for all zones."""
+        return list(self._latest.values()) if self.camera == "live" else []
+
+    def require_latest(self) -> list[Result]:
+        if results := self.newest():
+            return results
+        raise HTTPException(503, "the camera gives no picture")
+
+    async def within_a_frame(self, future: Future[Value]) -> Value:
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(future), self.longest_wait)
+        except asyncio.TimeoutError:
+            raise HTTPException(503, "the camera gives no picture") from None
 
     def trigger(self, zone: str | None) -> Future[Result]:
         """Ask for the answer to the first frame that is captured from now on, neither reused nor smoothed."""
@@ -90,7 +110,7 @@ class Monitor(Sink):
         self._latest, self._lost = {result.zone: result for result in results}, False
         for result in results:
             labels, triggers = self.labels[result.zone], self._triggers[result.zone]
-            if before and before[result.zone].revision != result.revision:
+            if result.zone in before and before[result.zone].revision != result.revision:
                 kept = {None, *result.answer.names}
                 labels = self.labels[result.zone] = Counter({one: n for one, n in labels.items() if one in kept})
             if result.top or not result.totals:  # an empty belt is not an unknown thing
@@ -101,12 +121,15 @@ class Monitor(Sink):
                     future.set_result(result.saying(result.answer))
         if latencies := [result.latency_ms for result in results if _is_fresh(result)]:
             self.latency.observe(max(latencies) / 1000)
-        if any(self._triggers.values()):
+        worked = (result.latency_ms for result in results if result.passes or result.missed)
+        self.pace.add(max(worked, default=None), self.pipeline.counts["dropped"])
+        if any(self._triggers[result.zone] for result in results):
             self.pipeline.skip_reuse()
 
     def on_event(self, event: Event) -> None:
         if event.kind == "camera_lost":
             self._lost = True
+            self.pace.restart()
 
 
 def _is_fresh(result: Result) -> bool:

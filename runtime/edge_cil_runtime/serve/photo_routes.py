@@ -2,8 +2,13 @@
 
 from fastapi import APIRouter, HTTPException, Response
 
+from edge_cil_runtime.model.manifest import ClassEntry
 from edge_cil_runtime.serve.bodies import Json, Strict
+from edge_cil_runtime.serve.history import describe_history
 from edge_cil_runtime.serve.service import Chosen, Service
+from edge_cil_runtime.teach.draft import Draft
+
+COVER_TRIES = 20  # photos of a class that are tried, to find a kept one
 
 
 class ForgetPhotos(Strict):
@@ -33,7 +38,26 @@ def add_photo_routes(api: APIRouter, service: Service) -> None:
         )
         return Json({"revision": manifest.revision, "change": manifest.change})
 
+    @api.get("/api/albums", include_in_schema=False)
+    def albums(on: Chosen) -> Response:
+        """The page's list of classes. It reads no change log, so it is quick for any number of photos."""
+        draft = on.model.editor.read()
+        classes = [
+            {"id": entry.id, "name": entry.name, "images": entry.images, "marks": entry.marks}
+            | {"cover": _cover(draft, entry)}
+            for entry in draft.manifest.classes
+        ]
+        return Json({"revision": draft.manifest.revision, "classes": classes})
+
+    @api.get("/api/changes", include_in_schema=False)
+    def changes(on: Chosen) -> Response:
+        return Json(describe_history(on.model.store))
+
     @api.get("/api/history")
     async def history(on: Chosen) -> Response:
         """The list of `history --json`."""
         return Json(await service.run(on.model.history))
+
+
+def _cover(draft: Draft, entry: ClassEntry) -> str | None:
+    return next((id_ for id_ in draft.photos(entry).ids[:COVER_TRIES] if draft.store.kept.path(id_).exists()), None)

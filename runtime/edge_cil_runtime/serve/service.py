@@ -1,25 +1,33 @@
 """The models and the pipelines, as the HTTP API uses them."""
 
 import asyncio
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, HTTPException, Query, Request
 
 from edge_cil_runtime.classify.unknowns import THRESHOLD
+from edge_cil_runtime.images import open_image
 from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.model.origins import View
+from edge_cil_runtime.model.photos import photo_id
 from edge_cil_runtime.pipeline.pipeline import Pipeline
 from edge_cil_runtime.pipeline.zone import ZoneStage
 from edge_cil_runtime.results import Result
+from edge_cil_runtime.serve.layouts import LayoutEditor
 from edge_cil_runtime.serve.monitor import EventLog, Monitor
-from edge_cil_runtime.serve.recent import RecentItems
+from edge_cil_runtime.serve.recent import ItemCollector, RecentItems
 from edge_cil_runtime.serve.review import ReviewQueue
 from edge_cil_runtime.sinks.base import Background
+from edge_cil_runtime.teach.editor import Conflict
+from edge_cil_runtime.teach.intake import NamedImage
+from edge_cil_runtime.teach.report import TeachReport
 
 AT_ONCE = 2  # requests that are worked on; each may hold a decoded image, and takes processor time from the camera
-REVIEW_BACKLOG, ITEM_BACKLOG = 4, 100  # frames
+REVIEW_BACKLOG = 4  # frames
 
 Value = TypeVar("Value")
 
@@ -38,6 +46,11 @@ class Target:
     @property
     def zone(self) -> ZoneStage:
         return self._watched()[1]
+
+    @property
+    def zones(self) -> list[ZoneStage]:
+        """All of the camera's."""
+        return self.monitor.pipeline.zones if self.watched else []
 
     @property
     def latest(self) -> Result:
@@ -61,14 +74,16 @@ class Service:
         """`model` is the one that answers when there are no pipelines."""
         self.models = list(dict.fromkeys(one for pipeline in pipelines for one in pipeline.models)) or [model]
         self.monitors = {pipeline.name: Monitor(pipeline) for pipeline in pipelines}
-        self.reviews = {one: ReviewQueue(one) for one in self.models}
+        self.reviews = {one: ReviewQueue(one, _review_folder(one, pipelines)) for one in self.models}
+        self.layouts = {monitor: LayoutEditor(monitor) for monitor in self.monitors.values()}
         self.log, self.items = EventLog(sum(len(pipeline.zones) for pipeline in pipelines)), RecentItems()
         self.uploads = 0
         for pipeline in pipelines:
             pipeline.sinks += [self.monitors[pipeline.name], self.log]
             pipeline.sinks += [Background(self.reviews[one], True, REVIEW_BACKLOG) for one in pipeline.models]
-            pipeline.sinks += [Background(self.items, True, ITEM_BACKLOG)] if pipeline.totals.zones else []
+            pipeline.sinks += [ItemCollector(self.items, pipeline)]
         self._places = asyncio.Semaphore(AT_ONCE)
+        self._teaching_once = threading.Lock()
 
     def target(self, camera: str | None, zone: str | None) -> Target:
         """By default it is the first camera, and its first zone."""
@@ -93,10 +108,31 @@ class Service:
 
         return await self.run(change_and_load)
 
-    def status(self, target: Target) -> dict[str, Any]:
-        snapshot = target.model.snapshot
-        status = {
-            "model": model_name(target.model),
+    def teach_once(self, model: Model, name: str, photos: Sequence[NamedImage], **options: Any) -> TeachReport:
+        """Teach pictures that everyone is shown, unless someone else has just given them a name."""
+        with self._teaching_once:
+            draft = model.editor.read()
+            for id_ in (photo_id(open_image(photo.image)) for photo in photos):  # type: ignore[arg-type]
+                for record in draft.log.records_of(id_).values():
+                    if holder := draft.log.name_of(record.class_id or ""):
+                        raise Conflict(f"this has already been taught, as {holder!r}")
+            return model.teach(name, photos, **options)
+
+    def overview(self) -> dict[str, Any]:
+        """Return all that the page shows besides pictures and lists."""
+        models = [self._describe_model(model) | {"review_kept": self.reviews[model].is_kept} for model in self.models]
+        cameras = [
+            _describe_camera(monitor)
+            | {"layout": self.layouts[monitor].describe()}
+            | {"models": list(map(self.models.index, monitor.pipeline.models))}
+            for monitor in self.monitors.values()
+        ]
+        return {"models": models, "cameras": cameras, "items": self.items.version}
+
+    def _describe_model(self, model: Model) -> dict[str, Any]:
+        snapshot = model.snapshot
+        return {
+            "model": model_name(model),
             "engine": f"{snapshot.encoder.name} {snapshot.encoder.precision}",
             "revision": snapshot.manifest.revision,
             "change": snapshot.manifest.change,
@@ -104,10 +140,12 @@ class Service:
             "undoable": (snapshot.manifest.undoable or snapshot.manifest.change) if snapshot.manifest.past else None,
             "keep_photos": snapshot.manifest.keep_photos,
             "threshold": THRESHOLD,
-            "budget_ms": target.model.settings.budget_ms,
-            "review": self.reviews[target.model].version,
-            "camera": None,
+            "budget_ms": model.settings.budget_ms,
+            "review": self.reviews[model].version,
         }
+
+    def status(self, target: Target) -> dict[str, Any]:
+        status = self._describe_model(target.model) | {"camera": None}
         if target.watched is None:
             return status
         monitor, zone = target.watched
@@ -127,6 +165,12 @@ def model_name(model: Model) -> str:
     return model.store.folder.resolve().name
 
 
+def _review_folder(model: Model, pipelines: Sequence[Pipeline]) -> Path | None:
+    """It is named after the model's first camera, so that two runs of one model keep their queues apart."""
+    first = next((pipeline for pipeline in pipelines if model in pipeline.models), None)
+    return model.store.folder / first.state_file("review").relative_to(first.models[0].store.folder) if first else None
+
+
 def _describe_camera(monitor: Monitor) -> dict[str, Any]:
     pipeline = monitor.pipeline
     return {
@@ -134,6 +178,7 @@ def _describe_camera(monitor: Monitor) -> dict[str, Any]:
         "camera": monitor.camera,
         "source": pipeline.source.name,
         "frames": {name: pipeline.counts[name] for name in ("answered", "reused", "dropped", "missed")},
+        "pace": monitor.pace.describe(pipeline.model.settings.budget_ms),
         "zones": [_describe_zone(monitor, zone) for zone in pipeline.zones],
     }
 
@@ -146,7 +191,7 @@ def _describe_zone(monitor: Monitor, zone: ZoneStage) -> dict[str, Any]:
         "region": asdict(zone.region) if zone.region else None,
         "dwell": zone.zone.dwell,
         "items": zone.zone.items,
-        "line": latest and latest.line,
+        "line": zone.line,
         "label": latest and latest.label,
         "confidence": latest and latest.confidence,
         "totals": totals.of(zone.name).details() if zone.name in totals.zones else None,

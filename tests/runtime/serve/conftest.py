@@ -1,3 +1,5 @@
+import errno
+import os
 import shutil
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
@@ -5,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import edge_cil
+from edge_cil_runtime.model import files
 from edge_cil_runtime.serve.server import WebServer
 from tests.rig import StandInCamera, http, running, until
 
@@ -15,12 +18,28 @@ def good_model(tmp_path, real):
     return shutil.copytree(real, tmp_path / "model")
 
 
+@pytest.fixture(params=[errno.ENOSPC, errno.EROFS], ids=["full", "read-only"])
+def break_disk(request, monkeypatch):
+    """Makes every write to a model fail as such a disk does, and gives the cause. Permissions would not stop root."""
+
+    def fail(*_):
+        raise OSError(request.param, os.strerror(request.param))
+
+    def start():
+        monkeypatch.setattr(files, "_replace", fail)
+        return os.strerror(request.param).lower()
+
+    return start
+
+
 @pytest.fixture
-def serve():
+def serve(tmp_path_factory, exported, real):
     """Serves a model in this process: on a stand-in camera that shows `photo`, or else uploads only."""
     with ExitStack() as stack:
 
         def start(folder, photo=None, address="0", token=None, **streaming):
+            if photo and folder in (exported, real):  # a camera keeps its review queue with the model
+                folder = shutil.copytree(folder, tmp_path_factory.mktemp("served") / "model")
             model = stack.enter_context(edge_cil.load(folder))
             camera = photo and StandInCamera(photo)
             stream = camera and model.stream(camera.source, **{"adapt": "off", **streaming})

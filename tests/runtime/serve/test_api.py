@@ -8,11 +8,12 @@ import pytest
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
+import edge_cil
 from edge_cil import EdgeCilError, teaching
 from edge_cil_runtime.serve import monitor, review
 from edge_cil_runtime.settings import LoadSettings
 from tests.conftest import FIRST_TASK, SECOND_TASK, cli, json_lines
-from tests.rig import Command, http, until
+from tests.rig import Command, StandInCamera, http, until
 
 AWKWARD = 'a/b "Äpfel" \\ #+ {x}'
 
@@ -187,11 +188,13 @@ def test_a_cameras_region_outlasts_the_run(serve, good_model, photos, monkeypatc
         first.model.stream(first.camera.source)
 
 
-def test_adaptation_is_frozen_and_reset(serve, exported, photos):
-    client = serve(exported, photos / "test/gear/000.jpg", adapt="continual").client
+def test_adaptation_is_frozen_and_reset(serve, model, photos):
+    client = serve(model, photos / "test/gear/000.jpg", adapt="continual").client
     for path, frozen in (("freeze", True), ("reset", False)):
         client.post(f"/api/adaptation/{path}").raise_for_status()
         assert (client.get("/api/status").json()["adaptation"] == "frozen") == frozen
+        with edge_cil.load(model) as restarted:
+            assert (restarted.stream(StandInCamera(None).source).adaptation.state == "frozen") == frozen
 
 
 def test_metrics_keep_names_as_text_and_let_forgotten_ones_go(serve, good_model, photos):
@@ -238,10 +241,10 @@ def test_the_review_queue_groups_unknowns_and_teaches_a_group(serve, good_model,
 
 
 @pytest.mark.parametrize("alike, most", [(2, (3, 1)), (-1, (1, 2))])
-def test_the_review_queue_is_bounded(serve, real, photos, monkeypatch, alike, most):
+def test_the_review_queue_is_bounded(serve, good_model, photos, monkeypatch, alike, most):
     for name, value in {"ALIKE": alike, "MAX_GROUPS": 3, "GROUP_FRAMES": 2}.items():
         monkeypatch.setattr(review, name, value)
-    served = serve(real, photos / "extra/key/000.jpg")
+    served = serve(good_model, photos / "extra/key/000.jpg")
     for photo in sorted((photos / "extra").glob("*/*.jpg")):
         served.camera.show(photo)
         served.client.post("/api/trigger")

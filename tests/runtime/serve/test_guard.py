@@ -28,7 +28,7 @@ def test_a_token_guards_all_but_the_empty_page(serve, exported, photos):
             for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer ä".encode()}):
                 assert client.request(method, path, headers=headers).status_code == 401, path
     assert client.get("/api/picture.jpg", headers=right | {"Host": "device.test"}).status_code == 200
-    assert [client.get(path).status_code for path in guard.PAGE] == [200] * 3
+    assert "/" in guard.PAGE and {client.get(path).status_code for path in guard.PAGE} == {200}
 
 
 def test_beyond_loopback_a_token_is_made(serve, exported, monkeypatch):
