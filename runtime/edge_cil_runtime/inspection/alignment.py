@@ -59,7 +59,7 @@ class Picture:
         if not part or _coverage(part, self.size) >= TINY:
             return part
         window = Window.around(part, 0, SEARCH)
-        exact = find_part(window.cut(self.image, SIDE, painted=False).astype(np.float32), window.size)
+        exact = find_part(window.cut(self.image, SIDE).astype(np.float32), window.size)
         if not exact:
             return part
         return replace(
@@ -80,6 +80,7 @@ def pose_of(view: np.ndarray, window: Window, grid: Grid) -> Arrays:
         "signatures": np.stack([frame_signature(small), part.signature if part else np.zeros(SIGNATURE_SHAPE, "f4")]),
         "box": np.array([-x, -y, width - x, height - y], np.float32) / np.float32(radius),
         "grid": np.array(grid, np.int32),
+        "close_up": np.array([window.painted]),
     }
 
 
@@ -93,6 +94,8 @@ class Aligner:
         self._aspects = (boxes[:, 2] - boxes[:, 0]) / (boxes[:, 3] - boxes[:, 1])
         # A part that shows in only a few of the photos is a mark on a surface.
         self._boxes = boxes[has_part] if has_part.mean() >= MOST else None
+        # Paint looks new beside good photos that have none, so either all windows get it or none does.
+        self._close_up = 2 * sum(bool(one["close_up"][0]) for one in poses) > len(poses)
         grids = Counter(tuple(one["grid"].tolist()) for one in poses)
         self.grid: Grid = max(sorted(grids), key=grids.__getitem__)
 
@@ -108,10 +111,11 @@ class Aligner:
         step = _best_turn(matches.max(0))
         angle, quarters = 2 * math.pi * step / ANGLES, round(4 * step / ANGLES)
         whole = Window.whole(picture.size, quarters % 4)
-        if abs(angle - quarters * math.pi / 2) <= NEARLY_SQUARE and _lies_as_in(self._boxes, part, whole):
+        is_square = abs(angle - quarters * math.pi / 2) <= NEARLY_SQUARE
+        if is_square and not self._close_up and _lies_as_in(self._boxes, part, whole):
             return whole
         box = self._boxes[matches[:, step].argmax()]
-        return Window.around(part, angle, box)
+        return Window.around(part, angle, box, self._close_up)
 
     def _quarter_turns(self, picture: Picture) -> int:
         matches = correlations(frame_signature(picture.thumbnail), self._frames)[:, :: ANGLES // 4].max(0)
@@ -127,7 +131,7 @@ def first_pose(pictures: Sequence[Picture]) -> Arrays:
     found = sorted(((one, one.part) for one in pictures if one.part), key=lambda one: _coverage(one[1], one[0].size))
     typical = found[len(found) // 2] if len(found) >= MOST * len(pictures) else None
     if typical and _coverage(typical[1], typical[0].size) < SMALL:
-        picture, window = typical[0], Window.around(typical[1], 0, CLOSE_UP)
+        picture, window = typical[0], Window.around(typical[1], 0, CLOSE_UP, painted=True)
     else:
         picture = sorted(pictures, key=lambda one: one.size[0] / one.size[1])[len(pictures) // 2]
         window = Window.whole(picture.size)

@@ -19,6 +19,7 @@ from edge_cil_runtime.inspection.window import MOST_TILES, Window
 from edge_cil_runtime.model.store import Arrays
 
 TRUSTED_PHOTOS = 8  # the nominal rate of false rejects counts as much as this many held-out photos
+REFERENCE = {"levels": np.int8, "signatures": np.float32, "box": np.float32, "grid": np.int32, "close_up": np.bool_}
 KINDS = {"whole": slice(0, 1), "tiles": slice(1, None)}  # of view, and their rows in `levels`
 
 
@@ -29,11 +30,11 @@ def is_reference(arrays: Arrays) -> bool:
 
 def checked_reference(arrays: Arrays) -> Arrays:
     """Raise ValueError unless a reference that came from elsewhere is well formed."""
-    levels, signatures, box, grid = (arrays[name] for name in ("levels", "signatures", "box", "grid"))
+    levels, signatures, box, grid, close_up = (arrays[name] for name in REFERENCE)
     (views, patches, _), tiles = levels.shape, math.prod(grid.tolist())
     fits = (
-        [one.dtype for one in (levels, signatures, box, grid)] == [np.int8, np.float32, np.float32, np.int32]
-        and (signatures.shape, box.shape, grid.shape) == ((2, *SIGNATURE_SHAPE), (4,), (2,))
+        all(arrays[name].dtype == dtype for name, dtype in REFERENCE.items())
+        and (signatures.shape, box.shape, grid.shape, close_up.shape) == ((2, *SIGNATURE_SHAPE), (4,), (2,), (1,))
         and 0 < grid.min() <= tiles <= MOST_TILES
         and views == (1 + tiles if tiles > 1 else 1)
         and 0 < math.isqrt(patches) ** 2 == patches

@@ -27,7 +27,8 @@ class Window:
     corner: complex  # the one that is at the top left once the window is upright
     across: complex  # its top edge
     down: complex  # its left edge
-    part: Part | None = None  # with one, all that is around the part is painted over
+    part: Part | None = None  # with one, only the part is judged
+    painted: bool = False  # whether all that is around the part is painted over
 
     @classmethod
     def whole(cls, size: tuple[float, float], quarter_turns: int = 0) -> "Window":
@@ -38,11 +39,12 @@ class Window:
         return window
 
     @classmethod
-    def around(cls, part: Part, angle: float, box: np.ndarray) -> "Window":
+    def around(cls, part: Part, angle: float, box: np.ndarray, painted: bool = False) -> "Window":
         """`box` is the window's left, top, right and bottom, in radii from the part's centre."""
         left, top, right, bottom = map(float, box)
         unit = cmath.rect(part.radius, angle)
-        return cls(part.centre + unit * complex(left, top), unit * (right - left), unit * 1j * (bottom - top), part)
+        corner = part.centre + unit * complex(left, top)
+        return cls(corner, unit * (right - left), unit * 1j * (bottom - top), part, painted)
 
     @property
     def size(self) -> tuple[float, float]:
@@ -75,7 +77,7 @@ class Window:
         points, slack = self._centres(side).ravel(), max(self.size) / side / 2
         return _beyond(self.part, points) < slack, np.abs(points - self.part.centre) < NEAR * self.part.radius + slack
 
-    def cut(self, image: Image.Image, side: int, painted: bool = True) -> np.ndarray:
+    def cut(self, image: Image.Image, side: int) -> np.ndarray:
         """Return the window upright, as [side, side, 3]."""
         # A transform does not filter, so it keeps the scale, and only `reduce` and `resize` shrink.
         factor = max(1, int(min(self.size) / (HEADROOM * side)))
@@ -88,7 +90,7 @@ class Window:
             (width, height), Image.Transform.AFFINE, matrix, Image.Resampling.BICUBIC, fillcolor=fill
         )
         pixels = scaled(upright, side)
-        if not (self.part and painted):
+        if not (self.part and self.painted):
             return pixels
         # Rails, seams and neighbours would turn with the part, and so look new.
         cover = (_beyond(self.part, self._centres(side)) / (FEATHER * self.part.radius)).clip(0, 1)[..., None]

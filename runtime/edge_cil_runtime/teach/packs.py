@@ -15,7 +15,7 @@ from edge_cil_runtime.classify.looks import LOOK_SIZE
 from edge_cil_runtime.detect.grid import folded_width
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.inspecting import blocks_of
-from edge_cil_runtime.inspection.inspector import checked_reference, is_reference
+from edge_cil_runtime.inspection.inspector import REFERENCE, checked_reference, is_reference
 from edge_cil_runtime.model.changelog import ChangeLog
 from edge_cil_runtime.model.files import write_atomically
 from edge_cil_runtime.model.manifest import FORMAT, Digest, Id, Manifest, digest_of, id_of
@@ -152,7 +152,7 @@ def _unpack(arrays: Arrays, name: object) -> Pack:
 
 def _checked_patches(arrays: Arrays, id_: str) -> Arrays:
     if f"{id_}.grid" in arrays:
-        return checked_reference({name: arrays[f"{id_}.{name}"] for name in ("levels", "signatures", "box", "grid")})
+        return checked_reference({name: arrays[f"{id_}.{name}"] for name in REFERENCE})
     own = {name: arrays[f"{id_}.{name}"] for name in ("levels", "low", "step")}
     (views, rows, columns, width), ranges = own["levels"].shape, (own["low"], own["step"])
     fits = views == 2 and 0 < rows == columns <= MAX_GRID and all(one.shape == (width,) for one in ranges)

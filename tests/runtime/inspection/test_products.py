@@ -197,3 +197,23 @@ def test_the_commands_teach_draw_and_evaluate_mvtecs_layout(model, tmp_path):
     drawn = Image.open(tmp_path / "out/53.png")
     red, _, blue = drawn.getpixel((111 * drawn.width // 200, 85 * drawn.width // 200))
     assert red > blue
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_one_photo_blank_photos_and_odd_sizes_give_finite_scores(shop):
+    report = shop.teach("sheet", np.full((40, 40, 3), 200, np.uint8), inspect=True)
+    assert report.more_photos_would_help and "wide margin" in report.advice
+    shop.teach("sheet", [np.full((40, 40, 3), grey, np.uint8) for grey in (201, 202)])
+    for shape in ((1, 1), (2, 900), (40, 40)):
+        for grey in (0, 200):
+            result = shop.predict(np.full((*shape, 3), grey, np.uint8))
+            assert np.isfinite(result.anomaly_score) and np.isfinite(result.heat_map()).all()
+            assert result.defect == bool(result.defects)
+
+
+@pytest.mark.workstation
+def test_a_rebuild_on_another_input_size_still_inspects(trained, backbone, tmp_path):
+    with edge_cil.load(shutil.copytree(trained, tmp_path / "model")) as model:
+        model.teach("plate", [plate(seed) for seed in range(6)], inspect=True)
+        edge_cil.rebuild(tmp_path / "model", backbone, size=128)
+        assert model.refresh().preprocessing.size == 128 and score(model) > 1 > score(model, plate(50))
