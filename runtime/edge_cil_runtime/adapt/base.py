@@ -41,6 +41,7 @@ class Adaptation:
     """Any thread may call `freeze` and `reset`. Only the pipeline's thread calls the rest."""
 
     batch_size: int | None = None  # the number of frames that `prepare` needs at once, if it matters
+    sees_crops = False  # whether its samples are the crops of objects, and not whole frames
 
     def __init__(self, context: Context, *workers: Worker) -> None:
         self._context, self._workers = context, workers

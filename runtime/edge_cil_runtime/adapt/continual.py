@@ -158,7 +158,8 @@ class Continual(Adaptation):
         self._frames = [frame for frame in self._frames if self._detector.same_lighting(frame.statistics, latest)]
         if len(self._frames) >= EVIDENCE_FRAMES[0]:
             search = Search(self._snapshot, self._frames, list(self._clean))
-            self._searcher.start(partial(search.run, self._remedy), self._adopt)
+            run = search.run_if_promising if self.sees_crops else search.run
+            self._searcher.start(partial(run, self._remedy), self._adopt)
 
     def _adopt(self, remedy: Remedy | None) -> None:
         useful = remedy and (remedy.correction or self._steps.possible(self._snapshot.classifier))

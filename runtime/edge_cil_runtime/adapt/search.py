@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -72,8 +73,8 @@ class Candidate:
     def labels(self) -> np.ndarray:
         return self.logits().argmax(1)
 
-    def familiarity(self) -> float:
-        return float(np.mean([self._snapshot.classifier.unknowns.familiarity(one) for one in self.embeddings()]))
+    def familiarity(self, count: int = VALIDATION_FRAMES) -> float:
+        return float(np.mean([self._snapshot.classifier.unknowns.familiarity(one) for one in self.embeddings(count)]))
 
     def scores(self, count: int) -> np.ndarray:
         """Return each frame's best logit, less part of that class's mean, because a shift pulls frames to one class."""
@@ -105,6 +106,18 @@ class Search:
         harmful = current and current.correction and self._uncorrected.beats(self._candidate(current.correction))
         return None if harmful else current
 
+    def run_if_promising(self, current: Remedy | None) -> Remedy | None:
+        """Crops differ from the training photos in any light, so first see on a few whether a correction helps."""
+        promising = current or (
+            self._first.familiarity(SCREENING_FRAMES) >= PLAUSIBLE
+            and self._first.beats(self._uncorrected, SCREENING_FRAMES, standard_errors=0)
+        )
+        return self.run(current) if promising else None
+
+    @cached_property
+    def _first(self) -> Candidate:
+        return self._matching(self._all_classes, self._frames, "contrast", colour=True, even=True)
+
     def _from_background(self) -> Candidate | None:
         """Measure the light on the background alone, so that an object which is itself too dark or pale stays so."""
         pictures = [frame.pixels for frame in self._frames]
@@ -119,7 +132,7 @@ class Search:
 
     def _from_several_classes(self, current: Remedy | None) -> Candidate | None:
         """First match the mean of all training photos, then that of the classes which the frames turn out to show."""
-        first = self._matching(self._all_classes, self._frames, "contrast", colour=True, even=True)
+        first = self._first
         if not first.shows_several_classes():
             return None
         best = self._candidate(current.correction) if current and current.correction else self._uncorrected

@@ -13,6 +13,8 @@ import edge_cil
 from edge_cil.corruptions import parse_corruption
 from edge_cil.demo.belt import belt_frames, write_photos
 from edge_cil_runtime.adapt import steps
+from edge_cil_runtime.adapt.search import Frame, Search
+from edge_cil_runtime.classify.looks import look_of
 from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.sinks.base import Sink
 from edge_cil_runtime.sources.iterables import picture_source
@@ -96,6 +98,17 @@ def test_it_recovers_in_the_dark_and_returns_with_the_light(loaded, belt):
     assert answers[-1].adaptation == "watching" and answers[-1].drift <= 1 / 8
     assert events == ["correction_started", "correction_ended"]
     assert tops(stream_of(loaded, items[:32])) == tops(answers[:32])
+
+
+def test_crops_get_a_whole_search_only_if_a_correction_helps_a_few(loaded, belt, monkeypatch):
+    monkeypatch.setattr(Search, "run", lambda *_: "searched")
+
+    def search(pictures):
+        frames = [Frame(pixels, look_of(pixels), number, 0, None) for number, pixels in enumerate(pictures)]
+        return Search(loaded.snapshot, frames, []).run_if_promising(None)
+
+    assert search([pixels for pixels, _ in shifted(belt, 8)]) == "searched"
+    assert search(np.random.default_rng(0).integers(0, 60, (8, *belt[0][0].shape), np.uint8)) is None
 
 
 def test_one_class_is_corrected_when_the_background_has_darkened_too(loaded, belt, gears):
