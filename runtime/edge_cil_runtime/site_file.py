@@ -30,6 +30,7 @@ OPTIONS = [spec.name for kind in (LoadSettings, StreamSettings, OutputSettings) 
 INHERITED = ("model", "loop", "line", *(name for name in OPTIONS if name not in SITE_ONLY))
 ZONE_KEYS = tuple(spec.name for spec in fields(Zone))
 OUTPUT_PATHS = ("jsonl", "save_video", "save_uncertain", "save_items", "totals")
+TABLES = {"cameras": "[cameras.NAME]", "zones": "[cameras.CAMERA.zones.NAME]"}
 EXAMPLE = 'add a table such as [cameras.door], with source = "rtsp://..." and model = "shop"'
 
 Table = dict[str, Any]
@@ -117,6 +118,10 @@ def _table(given: Any, known: Collection[str], folder: Path) -> Table:
 
 
 def _remedy(key: str, known: Collection[str]) -> str:
+    if key == "camera" and "cameras" in known:
+        return "did you mean 'cameras'? Write [cameras.NAME] for each, and its source below"
+    if key == "zones":
+        return f"write {TABLES[key]} for each zone"
     if key in SITE_ONLY:
         return "move it to the top of the file, above the first table"
     if key in (*CAMERA_ONLY, *INHERITED):
@@ -150,7 +155,7 @@ def _variable(match: re.Match[str]) -> str:
 
 def _named_tables(table: Table, key: str) -> Table:
     if not isinstance(named := table.get(key, {}), dict):
-        raise EdgeCilError(f"{key} must be tables with names; write [{key}.NAME] for each, in single brackets")
+        raise EdgeCilError(f"{key} must be tables with names; write {TABLES[key]} for each, in single brackets")
     return named
 
 
