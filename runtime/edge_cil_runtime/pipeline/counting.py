@@ -1,5 +1,6 @@
 """A zone that counts items. It passes whole frames to a counter, and the counter's crops to the model."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -33,6 +34,12 @@ from edge_cil_runtime.sources.frames import Frame, Source
 from edge_cil_runtime.sources.opencv import opencv
 from edge_cil_runtime.zones import Zone
 
+log = logging.getLogger("edge_cil")
+
+PHOTOS_AS_FRAMES = (
+    "these photos are counted as consecutive frames of a fixed camera; "
+    "to find the objects in separate photos, teach the model boxes and use predict"
+)
 COUNTING = "finding, following and classifying"  # the name of a frame's one stage
 
 
@@ -51,6 +58,8 @@ class CountingStage(ZoneStage):
     ) -> None:
         super().__init__(name, zone, source, replace(settings, smooth=False), adaptation)
         opencv()  # report a missing one before the first frame
+        if source.kind == "folder" and not self.model.snapshot.finds_objects:
+            log.warning(PHOTOS_AS_FRAMES)
         self._totals, self._ids = totals, ids
         self._counter: Counter | None = None
         self._box: Box = (0, 0, 0, 0)  # the part of the frame that the counter sees

@@ -243,6 +243,7 @@ class Pipeline:
             mode = settings.adapt or ("off" if source.kind == "folder" else "continual")
             adaptation = create_adaptation(mode, context, model.snapshot, self._plastic)
             adaptation.freeze(self.layout_file.layout.frozen and mode != "off")
+        adaptation.sees_crops = bool(zone.items)
         if zone.items:
             return CountingStage(name, zone, source, settings, adaptation, self.totals, self._item_ids)
         return ZoneStage(name, zone, source, settings, adaptation)
@@ -431,7 +432,7 @@ class Pipeline:
             index = readings[0].pinned.frame.index
             dropped, next_index = index - next_index, index + 1
             reused, missed = not any(one.passes for one in results), any(one.missed for one in results)
-            self.counts.update(answered=1, reused=reused, missed=missed, dropped=self.live * dropped)
+            self.counts.update(answered=1, reused=int(reused), missed=int(missed), dropped=self.live * dropped)
             for sink in self.sinks:
                 sink.on_frame(results)
             for (zone, reading), result in zip(pairs, results, strict=True):

@@ -64,6 +64,8 @@ class Region:
         """Convert a region as users give it, for a frame of this width and height."""
         width, height = (1, 1) if max(roi) <= 1 else size
         try:
+            if max(roi) > 1 and 0 < min(roi[2:]) <= 1:
+                raise EdgeCilError("the region of interest mixes pixels and fractions, so it is one pixel across")
             return cls(roi[0] / width, roi[1] / height, roi[2] / width, roi[3] / height)
         except EdgeCilError as error:
             raise EdgeCilError(f"{error}: {','.join(f'{n:g}' for n in roi)} in {size[0]}x{size[1]}") from error

@@ -110,3 +110,13 @@ def test_totals_survive_a_restart_until_they_are_reset(tmp_path, exported):
             total()
         with pytest.raises(EdgeCilError, match="--totals needs --items"):
             run(model.stream(played([])), totals=path)
+
+
+def test_counting_separate_photos_warns_and_a_zone_in_two_units_is_refused(tmp_path, model, caplog):
+    Image.fromarray(next(belt_frames([EMPTY])).picture).save(tmp_path / "belt.png")
+    with edge_cil.load(model) as loaded:
+        stream = loaded.stream(tmp_path / "belt.png", items="many")
+        assert not list(stream.items()) and "consecutive frames" in caplog.text
+        assert str(stream.counts["reused"]) == "1"
+        with pytest.raises(EdgeCilError, match=r"zone door: .*mixes pixels and fractions"):
+            list(loaded.stream(tmp_path / "belt.png", zones={"door": (100, 0, 0.5, 1)}))
