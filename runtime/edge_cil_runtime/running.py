@@ -155,7 +155,7 @@ class _Sinks:
 def _keep_totals(pipeline: Pipeline, outputs: OutputSettings) -> None:
     """A camera's totals are kept with its model by default. A file is counted from zero, so that its counts repeat."""
     name = next((one for one in ("save_items", "totals") if vars(outputs)[one]), "")
-    if name and not (pipeline.totals.zones or pipeline.is_named):
+    if name and not (pipeline.totals.zones or pipeline.is_named or pipeline.layout_file.layout.zones):
         raise EdgeCilError(f"--{name.replace('_', '-')} needs --items")
     if outputs.totals:
         pipeline.keep_totals(Path(outputs.totals))

@@ -54,9 +54,10 @@ def to_zones(drawn: Sequence[DrawnZone], models: Sequence[Model]) -> Zones:
 class LayoutFile:
     """Zones from the page replace those that a camera is started with, until it is started with other ones."""
 
-    def __init__(self, path: Path, source: Source, given: Zones) -> None:
-        self._path, self._given = path, given
-        self._digest = id_of(source.kind, ascii([(name, replace(zone, model=None)) for name, zone in given.items()]))
+    def __init__(self, path: Path, source: Source, given: Zones, models: Sequence[Model]) -> None:
+        self._path, self._given, self._models = path, given, models
+        numbered = [(name, replace(zone, model=models.index(zone.model))) for name, zone in given.items()]
+        self._digest = id_of(source.kind, ascii(numbered))
         self.is_overridden = None in given and given[None].roi is not None  # a given region always wins
         try:
             self.layout = Layout.model_validate_json(path.read_bytes()) if path.exists() else Layout()
@@ -65,7 +66,7 @@ class LayoutFile:
         if self.layout.frozen:
             log.info("adaptation is frozen, as it was left on the page")
 
-    def zones(self, models: Sequence[Model]) -> Zones:
+    def zones(self) -> Zones:
         """Return the zones to start with."""
         if self.layout.zones is None or self.is_overridden:
             return self._given
@@ -73,7 +74,7 @@ class LayoutFile:
             log.info("the zones that were set on the page are not used, because the camera's options have changed")
             return self._given
         log.info("using the zones that were set on the page; to drop them, delete %s", self._path)
-        return to_zones(self.layout.zones, models)
+        return to_zones(self.layout.zones, self._models)
 
     def keep_zones(self, zones: list[DrawnZone]) -> None:
         if not self.is_overridden:

@@ -92,8 +92,8 @@ class Pipeline:
         self._zone_changes: deque[tuple[Zones, tuple[int, int], Future[None]]] = deque()
         given = {key: replace(zone, model=zone.model or model) for key, zone in (zones or {None: Zone()}).items()}
         self.models: list[Model] = list(dict.fromkeys(zone.model for zone in given.values()))
-        self.layout_file = LayoutFile(self.state_file("layout.json"), source, given)
-        self.zones = [self._start_zone(*zone) for zone in self.layout_file.zones(self.models).items()]
+        self.layout_file = LayoutFile(self.state_file("layout.json"), source, given, self.models)
+        self.zones = [self._start_zone(*zone) for zone in self.layout_file.zones().items()]
         self.totals.count_in([zone.name for zone in self.zones if zone.zone.items])
         if self.zones[0].name is None and self.zones[0].zone.roi is None:
             self.zones[0].region = kept_region(self.model.store, source)

@@ -1,7 +1,6 @@
 """A model's history in the words of its classes, with what undo and redo would do."""
 
 import re
-from itertools import pairwise
 from typing import Any
 
 from edge_cil_runtime.model.manifest import Manifest
@@ -17,7 +16,7 @@ def describe_history(store: Store) -> dict[str, Any]:
     manifests = [known[number] for number in sorted(known)]
     changes, undone = [], []  # `undone` is the stack of revisions that redo returns to
     titles: dict[int, str] = {}  # of the change that an undo from each revision takes back
-    for before, one in pairwise([None, *manifests]):
+    for before, one in zip([None, *manifests], manifests, strict=False):
         title = titles[one.revision] = one.change
         returned = RETURN.fullmatch(one.change)
         if returned and returned[2] and before:

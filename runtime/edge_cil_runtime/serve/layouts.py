@@ -17,6 +17,7 @@ from edge_cil_runtime.pipeline.zone import ZoneStage
 from edge_cil_runtime.serve.monitor import Monitor
 from edge_cil_runtime.sources.frames import Region
 from edge_cil_runtime.teach.editor import Conflict
+from edge_cil_runtime.zones import FourNumbers
 
 log = logging.getLogger("edge_cil")
 
@@ -49,12 +50,14 @@ class LayoutEditor:
             await self._keep(self._write_zones)
 
     async def move_region(self, region: Region | None) -> None:
-        """Unlike other changes, this one needs no picture."""
+        """It needs no picture, unless there is a line that must be checked against the region."""
+        if (drawn := self.zones()[0]).name:
+            raise HTTPException(409, "this camera has zones; change them with PUT /api/layout")
+        if drawn.line:
+            return await self.change([drawn.model_copy(update={"roi": _roi(region)})], None)
         async with self._lock:
             stage = self._pipeline.zones[0]
-            if stage.name:
-                raise HTTPException(409, "this camera has zones; change them with PUT /api/layout")
-            stage.region, stage.zone = region, replace(stage.zone, roi=region and _within_frame(astuple(region)))
+            stage.region, stage.zone = region, replace(stage.zone, roi=_roi(region))
             await self._keep(self._write_zones)
 
     async def freeze(self, frozen: bool) -> None:
@@ -66,8 +69,8 @@ class LayoutEditor:
     def _drawn(self, stage: ZoneStage) -> DrawnZone:
         return DrawnZone(
             name=stage.name,
-            roi=stage.region and _within_frame(astuple(stage.region)),
-            line=stage.line and _within_frame(stage.line),
+            roi=_roi(stage.region),
+            line=_within_frame(stage.line) if stage.line else None,
             items=stage.zone.items,
             dwell=stage.zone.dwell,
             model=self._pipeline.models.index(stage.model),
@@ -87,6 +90,10 @@ class LayoutEditor:
         except EdgeCilError as error:
             self._unwritable = True
             log.warning("this change lasts only until the run ends: %s", error)
+
+
+def _roi(region: Region | None) -> FourNumbers | None:
+    return _within_frame(astuple(region)) if region else None
 
 
 def _within_frame(numbers: tuple[float, ...]) -> Any:
