@@ -4,12 +4,12 @@ import { json, loadWhenSeen, loader } from "./api.js";
 import { change, offerUndo, successor } from "./classes.js";
 import { $, clone, fillTile, joined, plural, sync, when, write } from "./dom.js";
 import { closeToast, pressed, report, submitted, toast } from "./messages.js";
-import { classNamed, on, state } from "./state.js";
+import { classNamed, model, on, state } from "./state.js";
 
 const PAGE = 60; // photos that are added to the screen at a time
 const MARKS = { empty: "means nothing is there", inspect: "inspected" };
 const selected = new Set();
-let album = null, photos = null, shown = PAGE, anchor = null;
+let album = null, photos = null, shown = PAGE, anchor = null, warming = null;
 
 // The classes
 
@@ -73,7 +73,10 @@ function showAlbum() {
 }
 
 const loadPhotos = loader(
-  async () => [album.id, await json("photos", { query: { name: album.name } })],
+  async ({ id, name } = album) => {
+    await warming;
+    return [id, await json("photos", { query: { name } })];
+  },
   ([id, listed]) => {
     if (id !== album?.id) return;
     const ids = new Set((photos = listed).map((photo) => photo.id));
@@ -91,10 +94,16 @@ function open(chosen) {
   if (album) loadPhotos().catch(report);
 }
 
+// The first list after a change makes the device look for suspects, so ask for one while the user is still choosing.
+function warmUp() {
+  const [smallest] = state.classes.toSorted((one, other) => one.images - other.images);
+  if (smallest && model().keep_photos) warming = json("photos", { query: { name: smallest.name } }).catch(() => {});
+}
+
 function refresh() {
   if (state.screen !== "photos") return;
   showClasses();
-  if (!album) return;
+  if (!album) return warmUp();
   if (!(album = successor(album))) return open(null);
   showAlbum();
   loadPhotos().catch(() => {});
