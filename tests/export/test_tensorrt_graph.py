@@ -99,7 +99,11 @@ def test_only_layernorm_is_fp32_and_everything_else_is_rounded(variant):
     types |= {weight.name: weight.data_type for weight in typed.initializer}
     layers = [node for node in typed.node if node.op_type == "LayerNormalization"]
     in_fp32 = {name for name, kind in types.items() if kind == TensorProto.FLOAT}
-    assert in_fp32 == {name for node in layers for name in (*node.input, *node.output)} >= set(norm_names(vit.network))
+    assert (
+        in_fp32 - set(OUTPUTS)
+        == {name for node in layers for name in (*node.input, *node.output)}
+        >= set(norm_names(vit.network))
+    )
     computed = [node.output[0] for node in typed.node if node.op_type not in MOVES]
     halves = [name for name in computed if types[name] == TensorProto.FLOAT16]
     source = {node.output[0]: node.input[0] for node in rounded(model).graph.node if node.op_type == "Cast"}
@@ -142,24 +146,24 @@ def check_fp16_needs_its_casts(vit, norms, graph, paths):
 def test_activations_whose_squares_overflow_fp16_do_no_harm(trained, photos):
     network, weights, norms = read(trained)
     weights["blocks.0.reduce.bias"] = weights["blocks.0.reduce.bias"] + np.float32(345) * (np.arange(192) == 5)
-    vit = ViT(network, weights)
+    vit = ViT(network.model_copy(update={"mean_patch": 0}), weights)  # as the first release had it
     check_fp16_needs_its_casts(vit, norms, trace(vit), sorted(photos.glob("test/*/000.jpg"))[:2])
 
 
 @pytest.fixture(scope="module")
-def default_network(shared_data):
-    """The default ViT-S, whose activations reach 345 on real photos."""
-    return traced(*import_backbone(TrainSettings()))
+def vit_small(shared_data):
+    """ViT-S, whose activations reach 345 on real photos."""
+    return traced(*import_backbone(TrainSettings(backbone="vit_small_patch16_224.augreg_in21k", method="dpta")))
 
 
-def test_the_default_network_survives_fp16_on_real_photos(default_network, shared_data):
+def test_vit_small_survives_fp16_on_real_photos(vit_small, shared_data):
     paths = [min((shared_data / name / "train").glob("*/*")) for name in ("grocery", "trashnet", "eurosat")]
-    check_fp16_needs_its_casts(*default_network, paths)
+    check_fp16_needs_its_casts(*vit_small, paths)
 
 
-def test_the_real_builder_takes_the_default_network_with_its_50_layernorm_tensors(rtx, default_network):
-    assert len(default_network[1]) == 50
-    check_real_builder(rtx, *default_network, half=True)
+def test_the_real_builder_takes_vit_small_with_its_50_layernorm_tensors(rtx, vit_small):
+    assert len(vit_small[1]) == 50
+    check_real_builder(rtx, *vit_small, half=True)
 
 
 def test_the_real_parsers_refusal_is_passed_on(rtx):

@@ -70,19 +70,16 @@ def doubtful(exported):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_stopping_early_gives_the_answer_of_visiting_every_task(doubtful, seed, monkeypatch):
-    monkeypatch.setattr(scoring, "SURE", 2)
+    monkeypatch.setattr(scoring.TaskHead, "sure", 2)
     random = np.random.default_rng(seed)
-    first = (
-        random.dirichlet(np.ones(5)).astype(np.float32)
-        @ doubtful.unknowns.prototypes
-        @ np.linalg.inv(doubtful.unknowns.whitening).T
-    )
+    head = doubtful.head
+    first = random.dirichlet(np.ones(5)).astype(np.float32) @ head.prototypes @ np.linalg.inv(head.whitening).T
     adapted = {one.adapter: random.normal(size=first.shape).astype(np.float32) for one in doubtful.tasks}
     logits = doubtful.head.logits(first)
     expected = softmax(logits)
     for one in doubtful.tasks:
         own = one.head.logits(adapted[one.adapter])
-        blend = scoring.ADAPTER_SHARE * own + (1 - scoring.ADAPTER_SHARE) * logits[one.members]
+        blend = one.weight * own + (1 - one.weight) * logits[one.members]
         expected[one.members] = expected[one.members].sum() * softmax(blend)
     features = doubtful.first_pass(first)
     while needed := doubtful.adapters_needed(features, 99):
@@ -97,14 +94,15 @@ def test_stopping_early_gives_the_answer_of_visiting_every_task(doubtful, seed, 
     assert np.allclose(out_of_time.probabilities, softmax(logits))
 
 
-@pytest.mark.parametrize(("spread", "helps"), [(0.1, True), (2.0, False)])
-def test_an_adapter_is_visited_only_if_it_beats_the_first_pass(model, spread, helps):
+@pytest.mark.parametrize(("loss_ratio", "helps"), [(0.6, True), (1.1, False)])
+def test_an_adapter_is_visited_only_if_it_beats_the_first_pass(model, loss_ratio, helps):
     random, store = np.random.default_rng(0), Store(model)
     draft = Draft(store, store.manifest())
-    adapter, centres = draft.manifest.tasks[0].adapter, random.normal(0, 0.2, (3, 192))
-    names = [entry.name for entry in draft.manifest.classes if entry.adapter == adapter]
+    old, centres = draft.manifest.tasks[0].adapter, random.normal(0, 0.14, (3, draft.manifest.network.embedding_width))
+    names = [entry.name for entry in draft.manifest.classes if entry.adapter == old]
+    adapter = draft.stage({"adapter": 2 * draft.read(old)["adapter"], scoring.LOSS_RATIO: np.array(loss_ratio)})
     for name, raw, adapted in zip(
-        names, clusters(random, centres, 40, 2.0), clusters(random, centres, 40, spread), strict=True
+        names, clusters(random, centres, 40, 2.0), clusters(random, centres, 40, 0.1), strict=True
     ):
         draft.remove(name)
         draft.add(
