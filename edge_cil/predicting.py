@@ -1,7 +1,7 @@
 """`predict`: answer photos one after another, and save them with the answers drawn on."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from PIL import Image
@@ -52,15 +52,17 @@ def predict_each(
     return ordered_map(predict, photos, at_once, at_once)
 
 
-def describe(result: Result) -> str:
-    """Give a line for the photo or, if the model finds objects, one for each object."""
+def describe(result: Result, without_boxes: Collection[str]) -> str:
+    """Give a line for each object, and one for the photo if the model finds none or its class has no boxes."""
+    whole = f"{result.source}\t{result.describe()}"
     if result.objects is None:
-        return f"{result.source}\t{result.describe()}"
+        return whole
     rows = [
         (one.label or "unknown", f"{one.confidence:.0%}", ",".join(map(str, one.box)), one.inspected.describe())
         for one in result.objects
     ]
-    lines = ["\t".join(filter(None, (result.source, *row))) for row in rows]
+    lines = [whole] * (result.label in without_boxes)
+    lines += ["\t".join(filter(None, (result.source, *row))) for row in rows]
     return "\n".join(lines) or f"{result.source}\tno objects"
 
 

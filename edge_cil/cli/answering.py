@@ -57,7 +57,10 @@ def predict(
 
     with edge_cil.load(model, **loading) as loaded:
         for result in predict_all(loaded, paths, roi, threshold, save):
-            print_json(result.to_dict(stream_fields=False)) if as_json else click.echo(describe(result))
+            if as_json:
+                print_json(result.to_dict(stream_fields=False))
+            else:
+                click.echo(describe(result, loaded.snapshot.labels_without_boxes))
 
 
 @click.command("eval")

@@ -72,6 +72,16 @@ class Snapshot:
         return DETECTOR in self.manifest.fitted
 
     @property
+    def labels_without_boxes(self) -> list[str]:
+        """The classes of things that no detector looks for."""
+        boxed = self.fitted(DETECTOR)["classes"].tolist() if self.finds_objects else ()
+        return [one.name for one in self.manifest.classes if int(one.id, 16) not in boxed and "empty" not in one.marks]
+
+    @property
+    def is_mainly_detector(self) -> bool:
+        return self.finds_objects and len(self.fitted(DETECTOR)["classes"]) > len(self.labels_without_boxes)
+
+    @property
     def empty_labels(self) -> frozenset[str]:
         """The classes that mean that nothing is there."""
         return frozenset(entry.name for entry in self.manifest.classes if "empty" in entry.marks)

@@ -24,6 +24,7 @@ from edge_cil_runtime.items.item import Counter, Framing, Item, Step
 from edge_cil_runtime.items.line import Line
 from edge_cil_runtime.items.many import ManyItems
 from edge_cil_runtime.items.one import OneItem
+from edge_cil_runtime.model.names import name_some
 from edge_cil_runtime.pipeline.sampling import PinnedFrame, Selected, prepared, to_sample
 from edge_cil_runtime.pipeline.totals import Totals
 from edge_cil_runtime.pipeline.zone import Observed, Reading, ZoneStage
@@ -36,10 +37,6 @@ from edge_cil_runtime.zones import Zone
 
 log = logging.getLogger("edge_cil")
 
-PHOTOS_AS_FRAMES = (
-    "these photos are counted as consecutive frames of a fixed camera; "
-    "to find the objects in separate photos, teach the model boxes and use predict"
-)
 COUNTING = "finding, following and classifying"  # the name of a frame's one stage
 
 
@@ -58,8 +55,7 @@ class CountingStage(ZoneStage):
     ) -> None:
         super().__init__(name, zone, source, replace(settings, smooth=False), adaptation)
         opencv()  # report a missing one before the first frame
-        if source.kind == "folder" and not self.model.snapshot.finds_objects:
-            log.warning(PHOTOS_AS_FRAMES)
+        _warn_of_misses(self.model.snapshot, source)
         self._totals, self._ids = totals, ids
         self._counter: Counter | None = None
         self._box: Box = (0, 0, 0, 0)  # the part of the frame that the counter sees
@@ -182,6 +178,17 @@ class CountingStage(ZoneStage):
 
 def _score(answer: Answer) -> float:
     return answer.inspection.score if isinstance(answer.inspection, Verdict) else math.inf
+
+
+def _warn_of_misses(snapshot: Snapshot, source: Source) -> None:
+    if not snapshot.finds_objects and source.kind == "folder":
+        log.warning(
+            "these photos are counted as consecutive frames of a fixed camera; "
+            "to find the objects in separate photos, teach the model boxes and use predict"
+        )
+    if snapshot.finds_objects and (lacking := snapshot.labels_without_boxes):
+        message = "the detector finds only what resembles its boxes, so it may miss %s; teach boxes of those too"
+        log.warning(message, name_some(lacking))
 
 
 def _empty(snapshot: Snapshot) -> str | None:

@@ -232,7 +232,7 @@ class Pipeline:
     def _start_zone(self, name: str | None, zone: Zone, before: ZoneStage | None = None) -> ZoneStage:
         """It takes over the adaptation of the stage that had its name, or is that stage if nothing has changed."""
         model, source, settings = zone.model, self.source, self._settings
-        if model.snapshot.finds_objects and source.kind != "folder" and zone.dwell is None:
+        if model.snapshot.is_mainly_detector and source.kind != "folder" and zone.dwell is None:
             zone = replace(zone, items=zone.items or "many")
         if before and before.zone == zone and bool(before.region) == bool(zone.roi):
             return before

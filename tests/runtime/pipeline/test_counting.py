@@ -9,6 +9,7 @@ from PIL import Image
 import edge_cil
 from edge_cil import EdgeCilError, Zone
 from edge_cil.demo.belt import EMPTY, FRAMES_PER_PART, belt_frames
+from edge_cil.predicting import describe
 from edge_cil_runtime.events import Event
 from edge_cil_runtime.images import open_image
 from edge_cil_runtime.running import outputs_attached
@@ -71,15 +72,22 @@ def test_two_like_things_on_a_scale_are_two_items_and_a_lost_camera_adds_none(re
         assert [item.label for item in model.stream(source, items="one").items()] == ["gear", "gear", "fuse"]
 
 
-def test_a_taught_detector_finds_a_photos_objects_and_counts_a_videos(tmp_path, model):
+def test_a_taught_detector_finds_a_photos_objects_and_counts_a_videos(tmp_path, model, caplog):
     picture = np.asarray(open_image(scene(3).image))
     Image.fromarray(picture).save(tmp_path / "tray.png")
     with edge_cil.load(model) as loaded:
         loaded.teach_boxes([scene(0), scene(1), scene(2)])
         expected = loaded.predict(picture).objects
         [photo] = loaded.stream(tmp_path / "tray.png")
-        stream = loaded.stream(played([picture] * 4), adapt="off")
+        [frame] = loaded.stream(played([picture]), adapt="off")
+        assert frame.objects is None and frame.top, "most classes have no boxes, so frames are still labelled"
+        assert describe(replace(photo, label="gear"), loaded.snapshot.labels_without_boxes).count("\n") == len(expected)
+        stream = loaded.stream(played([picture] * 4), items="many", adapt="off")
         *_, last = results = list(stream)
+        assert "may miss" in caplog.text and "gear" in caplog.text
+        for name in loaded.snapshot.labels_without_boxes[1:]:
+            loaded.forget(name)
+        assert [one.totals is not None for one in loaded.stream(played([picture]), adapt="off")] == [True]
     assert photo.objects == expected and sorted(one.box for one in last.objects) == sorted(one.box for one in expected)
     assert results[0].passes > len(expected) > 1 and last.passes == 0 and all(one.id for one in last.objects)
     assert stream.totals.of().counts == Counter(one.label for one in expected if one.label)
