@@ -1,5 +1,7 @@
 """The HTTP routes for a model's photos and its history."""
 
+from collections import Counter
+
 from fastapi import APIRouter, HTTPException, Response
 
 from edge_cil_runtime.model.manifest import ClassEntry
@@ -48,6 +50,12 @@ def add_photo_routes(api: APIRouter, service: Service) -> None:
             for entry in draft.manifest.classes
         ]
         return Json({"revision": draft.manifest.revision, "classes": classes})
+
+    @api.get("/api/suspects", include_in_schema=False)
+    async def suspects(on: Chosen) -> Response:
+        """Each class that has suspect photos, with their number."""
+        listed = await service.run(lambda: on.model.photos(kept_only=False))
+        return Json(list(Counter(photo["label"] for photo in listed if photo["suspect"]).items()))
 
     @api.get("/api/changes", include_in_schema=False)
     def changes(on: Chosen) -> Response:

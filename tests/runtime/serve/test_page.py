@@ -172,7 +172,7 @@ def test_a_newcomer_does_each_job_while_a_colleague_watches(tmp_path, serve, vis
 
     go(page, "Photos")
     assert_readable(page)
-    page.get_by_role("button", name=LONG_NAME).click()
+    page.get_by_role("button", name=f"{LONG_NAME} 7 photos · 1 suspect").click()
     tiles = page.locator("#gallery button")
     expect(tiles.first).to_contain_text("Unlike the others")
     tiles.first.press("Space")

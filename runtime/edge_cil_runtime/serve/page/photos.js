@@ -9,7 +9,8 @@ import { classNamed, model, on, state } from "./state.js";
 const PAGE = 60; // photos that are added to the screen at a time
 const MARKS = { empty: "means nothing is there", inspect: "inspected" };
 const selected = new Set();
-let album = null, photos = null, shown = PAGE, anchor = null, warming = null;
+let album = null, photos = null, shown = PAGE, anchor = null;
+let suspectCounts = new Map(), searching = null;
 
 // The classes
 
@@ -24,7 +25,8 @@ function showClasses() {
   const search = $("search").value.trim().toLowerCase();
   const found = state.classes.filter(({ name }) => name.toLowerCase().includes(search));
   sync($("classes"), found, ({ id, cover }) => `${id} ${cover}`, classTile, (row, { name, images, marks }) => {
-    fillTile(row, name, joined(plural(images, "photo"), ...marks.map((mark) => MARKS[mark])));
+    const suspects = suspectCounts.get(name), notes = marks.map((mark) => MARKS[mark]);
+    fillTile(row, name, joined(plural(images, "photo"), suspects && plural(suspects, "suspect"), ...notes), suspects && "doubt");
   });
   write($("class-count"), `${state.classes.length}`);
   $("no-classes").hidden = !!state.classes.length;
@@ -74,7 +76,7 @@ function showAlbum() {
 
 const loadPhotos = loader(
   async ({ id, name } = album) => {
-    await warming;
+    await searching;
     return [id, await json("photos", { query: { name } })];
   },
   ([id, listed]) => {
@@ -94,16 +96,16 @@ function open(chosen) {
   if (album) loadPhotos().catch(report);
 }
 
-// The first list after a change makes the device look for suspects, so ask for one while the user is still choosing.
-function warmUp() {
-  const [smallest] = state.classes.toSorted((one, other) => one.images - other.images);
-  if (smallest && model().keep_photos) warming = json("photos", { query: { name: smallest.name } }).catch(() => {});
-}
+// The device remembers what it finds, so a class then opens at once.
+const loadSuspects = loader(() => json("suspects"), (counts) => {
+  suspectCounts = new Map(counts);
+  showClasses();
+});
 
 function refresh() {
   if (state.screen !== "photos") return;
   showClasses();
-  if (!album) return warmUp();
+  if (!album) return void (searching = state.online && model().keep_photos && loadSuspects().catch(() => {}));
   if (!(album = successor(album))) return open(null);
   showAlbum();
   loadPhotos().catch(() => {});
@@ -129,7 +131,10 @@ async function merge(name, target) {
 }
 
 $("search").oninput = showClasses;
-$("back").onclick = () => open(null);
+$("back").onclick = () => {
+  open(null);
+  refresh();
+};
 $("more").onclick = showMore;
 new IntersectionObserver(([{ isIntersecting }]) => isIntersecting && showMore(), { rootMargin: "600px" }).observe($("more"));
 $("remove").onclick = pressed(() => takeOut(undefined));
