@@ -58,7 +58,7 @@ def build_model(out: Path, backbone: str) -> Path:
         write_photos(out / "photos" / f"task{number}", names, PHOTOS)
         options: dict[str, Any] = {"backbone": backbone} if number == 1 else {}
         edge_cil.train(model, out / "photos" / f"task{number}", tasks=1, epochs=EPOCHS, batch_size=8, **options)
-    edge_cil.export(model)
+    edge_cil.export(model, target="onnxruntime")  # it runs everywhere, and is the quickest to export
     return model
 
 
