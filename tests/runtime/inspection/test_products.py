@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import closing
+from itertools import islice
 
 import av
 import numpy as np
@@ -14,8 +15,11 @@ import edge_cil
 from edge_cil.cli import main
 from edge_cil.demo.belt import DAMAGED, EMPTY, belt_frames, write_photos
 from edge_cil_runtime.errors import EdgeCilError
+from edge_cil_runtime.events import Event
 from edge_cil_runtime.model import references
+from edge_cil_runtime.sinks.base import Sink
 from edge_cil_runtime.sinks.video import AnnotatedVideo
+from edge_cil_runtime.sources.frames import Frame, Source
 
 STAIN = (96, 70, 126, 100)
 
@@ -174,6 +178,21 @@ def test_each_item_gets_a_verdict(shop, mode):
     assert (good.label, good.defect, bad.to_dict()["item"]["defect"]) == ("knob", False, True)
     assert overlap(bad.defects[0].box, bad.box)
     assert stream.totals.of().to_dict().items() >= {"good": 1, "defective": 1, "uninspected": 0}.items()
+
+
+def test_a_lost_camera_and_the_part_that_it_cut_short_are_reported_as_uninspected(shop):
+    def read(_):
+        for index, frame in enumerate(islice(belt_frames([EMPTY, "knob"]), 33)):
+            yield Frame("belt", index, index / 15, frame.picture)
+        yield Event("camera_lost", "it is gone")
+
+    events, sink = [], Sink()
+    sink.on_event = events.append
+    stream = shop.stream(Source("belt", "video", 15, read), line=(0.9, 0, 0.9, 1), adapt="off")
+    stream.sinks.append(sink)
+    assert not list(stream.items())
+    part, camera = (one.message for one in events if one.kind == "uninspected")
+    assert "knob" in part and "did not cross" in part and "camera" in camera
 
 
 def test_the_commands_teach_draw_and_evaluate_mvtecs_layout(model, tmp_path):
