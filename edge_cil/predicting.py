@@ -38,7 +38,7 @@ def predict_all(
 def predict_each(
     model: Model, photos: Sequence[str], roi: Roi | None = None, threshold: float = DEFAULT_THRESHOLD
 ) -> Iterator[Result | EdgeCilError]:
-    """Answer photos in order. A model that inspects works on several at once, unless it has a budget to keep."""
+    """Answer photos in order. The model works on several at once, unless it has a budget to keep."""
 
     def predict(photo: str) -> Result | EdgeCilError:
         try:
@@ -46,7 +46,7 @@ def predict_each(
         except EdgeCilError as error:
             return error
 
-    if model.budget is not None or not model.snapshot.inspectors:
+    if model.budget is not None:
         return map(predict, photos)
     at_once = 2 * model.snapshot.encoder.max_batch
     return ordered_map(predict, photos, at_once, at_once)

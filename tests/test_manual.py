@@ -40,6 +40,7 @@ def test_the_readmes_commands_and_then_the_python_example(home, monkeypatch, cap
     assert "\tgear\t" in run.stdout and "\tfuse\t" in run.stdout
 
     monkeypatch.chdir(home)
+    monkeypatch.setattr("edge_cil.exporting._targets", lambda _: ["onnxruntime"])  # the others were exported above
     exec(blocks("docs/reference.md", "python")[0])
     printed = capsys.readouterr().out.splitlines()
     assert (printed[0], printed[-1], len(printed)) == ("gear", "100.0", 51)

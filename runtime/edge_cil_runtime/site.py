@@ -39,6 +39,9 @@ class Site:
             for name, camera in plan.cameras.items():
                 with at(f"cameras.{name}"):
                     self.cameras[name] = self._start(name, camera)
+            if len(self.cameras) > 1:
+                for model in self._models.values():
+                    model.snapshot.encoder.save_memory()
             if any(pipeline.takes_turns for pipeline in self.cameras.values()):
                 for pipeline in self.cameras.values():  # or one without a budget would make the others miss theirs
                     pipeline.takes_turns = True

@@ -112,5 +112,8 @@ class Encoder(ABC):
     def prepare_for_batches(self) -> None:  # noqa: B027 (GPU encoders are always ready)
         """Get ready now for a long job in batches. Otherwise a CPU encoder reaches its full speed after a while."""
 
+    def save_memory(self) -> None:  # noqa: B027 (a GPU's batches need no more memory)
+        """Give up batches where they need a second copy of the engine."""
+
     def close(self) -> None:  # noqa: B027 (not every encoder has something to free)
         """Free the engine's memory and threads. Closing twice is harmless."""

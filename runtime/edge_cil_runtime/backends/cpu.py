@@ -40,6 +40,9 @@ class CpuEncoder(Encoder):
         if self.max_batch > 1:
             wait([self._start_loading()])
 
+    def save_memory(self) -> None:
+        self.max_batch = 1
+
     def _encode(self, passes: Sequence[Pass], norms: np.ndarray, outputs: Sequence[str]) -> Iterator[Features]:
         concurrent = passes[: self._concurrent_passes(len(passes))]
         if concurrent and (engine := self._throughput_engine(concurrent)):

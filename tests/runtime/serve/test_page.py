@@ -308,8 +308,8 @@ def test_zones_and_a_line_are_drawn_and_items_are_counted_and_taught(serve, visi
     assert again.zones[0].zone.roi == pytest.approx((0.25, 0.25, 0.38, 0.4))
 
 
-def test_boxes_are_drawn_and_then_found(serve, visit, model, photos):
-    served = serve(model, photos / "extra/key/000.jpg")
+def test_boxes_are_drawn_and_then_found(serve, visit, empty_model, photos):
+    served = serve(empty_model, photos / "extra/key/000.jpg")
     page = visit(f"{served.server.url}#teach", PHONE)
     expect(page.locator("#teach .stage img")).to_be_visible()
     button(page, "Draw boxes").click()
