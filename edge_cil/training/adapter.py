@@ -21,6 +21,8 @@ from edge_cil_runtime.network.base import FrozenBackbone
 
 WARM_UP = 0.1  # the fraction of the steps in which AdamW's learning rate rises
 DOWN_RATE = 0.1
+# DPTA's RAdam only gathers statistics until it can estimate their variance. torch's would take plain gradient steps.
+RADAM_IDLE_STEPS = 5
 SSF_DEVIATION = 0.02
 
 
@@ -95,11 +97,10 @@ def optimise(
     backbone.train()
     try:
         for number, step in enumerate(steps):
-            # RAdam warms up by itself, and the papers lower the rate once in each epoch.
-            done, warm = step.epoch / settings.epochs, 1.0
-            if settings.optimizer == "adamw":
-                done, warm = number / total, min(1, (number + 1) / (WARM_UP * total))
-            optimizers[0].param_groups[0]["lr"] = settings.lr * warm * (1 + math.cos(math.pi * done)) / 2
+            rates_now = _learning_rate(settings, step.epoch, number, total), settings.centre_lr
+            for optimizer, rate in zip(optimizers, rates_now, strict=False):
+                is_idle = isinstance(optimizer, torch.optim.RAdam) and number < RADAM_IDLE_STEPS
+                optimizer.param_groups[0]["lr"] = 0 if is_idle else rate
             features = torch.zeros(0, network.embedding_width, device=device, requires_grad=True)
             if len(step.targets):
                 with mixed_precision(device):
@@ -115,6 +116,14 @@ def optimise(
     if not unscaled.isfinite().all():
         raise EdgeCilError(f"training diverged; try a learning rate below {settings.lr}")
     return (rates * unscaled).detach().cpu().numpy()
+
+
+def _learning_rate(settings: TrainSettings, epoch: int, step: int, steps: int) -> float:
+    """The papers lower the rate once in each epoch. The default recipe lowers it in each step, after a warm-up."""
+    done, warm = epoch / settings.epochs, 1.0
+    if settings.optimizer == "adamw":
+        done, warm = step / steps, min(1, (step + 1) / (WARM_UP * steps))
+    return settings.lr * warm * (1 + math.cos(math.pi * done)) / 2
 
 
 def _relative_rates(network: Network, settings: TrainSettings) -> Tensor:

@@ -19,6 +19,7 @@ from edge_cil_runtime.threads import batched, cores, ordered_map
 
 EMBEDDING_BATCH = {"cpu": min(2 * cores(), 16), "cuda": 128}  # larger batches no longer fit the caches
 WORKERS = min(cores(), 8)
+CROP_DRAWS = 10  # as in torchvision, a random crop that does not fit in the image is drawn again
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,12 @@ def shuffled_batches(count: int, settings: TrainSettings, seed: int) -> Iterator
 def _crop_and_flip(
     image: Image.Image, preprocessing: Preprocessing, settings: TrainSettings, random: np.random.Generator
 ) -> np.ndarray:
-    area, aspect = random.uniform(settings.min_crop, 1), math.exp(random.uniform(math.log(3 / 4), math.log(4 / 3)))
-    if preprocessing.crop:  # a centre crop keeps the proportions, whereas a whole frame is squeezed into a square
-        aspect *= image.height / image.width
+    # A centre crop keeps the proportions, whereas a whole frame is squeezed into a square.
+    stretch = image.height / image.width if preprocessing.crop else 1
+    for _ in range(CROP_DRAWS):
+        area, aspect = random.uniform(settings.min_crop, 1), stretch * (4 / 3) ** random.uniform(-1, 1)
+        if max(area * aspect, area / aspect) <= 1:
+            break
     width, height = image.width * min(1, math.sqrt(area * aspect)), image.height * min(1, math.sqrt(area / aspect))
     left, top = random.uniform(0, image.width - width), random.uniform(0, image.height - height)
     box = (left, top, min(left + width, image.width), min(top + height, image.height))
