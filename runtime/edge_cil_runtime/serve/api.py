@@ -5,7 +5,8 @@ from importlib.metadata import version
 from typing import Annotated
 
 from fastapi import APIRouter, FastAPI, Query, Request, Response, UploadFile
-from fastapi.exceptions import RequestValidationError
+from fastapi.exception_handlers import http_exception_handler
+from fastapi.exceptions import HTTPException, RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from edge_cil_runtime.drawing import draw_inspection, draw_objects
@@ -62,6 +63,13 @@ def create_app(service: Service, closing: Callable[[], bool]) -> FastAPI:
     async def refuse(_: Request, error: EdgeCilError) -> Response:
         status = 409 if isinstance(error, Conflict) else 507 if isinstance(error.__cause__, OSError) else 400
         return Json({"detail": str(error)}, status)
+
+    @app.exception_handler(HTTPException)
+    async def missing(request: Request, error: HTTPException) -> Response:
+        """What the page lists can be gone by the time that it is loaded, and a browser logs each 404 as an error."""
+        if error.status_code == 404 and "missing_ok" in request.query_params:
+            return Response(status_code=204)
+        return await http_exception_handler(request, error)
 
     @app.exception_handler(RequestValidationError)
     async def explain(_: Request, error: RequestValidationError) -> Response:

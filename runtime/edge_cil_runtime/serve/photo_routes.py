@@ -1,9 +1,12 @@
 """The HTTP routes for a model's photos and its history."""
 
 from collections import Counter
+from contextlib import suppress
+from typing import Any
 
 from fastapi import APIRouter, HTTPException, Response
 
+from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.manifest import ClassEntry
 from edge_cil_runtime.serve.bodies import Json, Strict
 from edge_cil_runtime.serve.history import describe_history
@@ -50,6 +53,19 @@ def add_photo_routes(api: APIRouter, service: Service) -> None:
             for entry in draft.manifest.classes
         ]
         return Json({"revision": draft.manifest.revision, "classes": classes})
+
+    @api.get("/api/albums/{class_id}", include_in_schema=False)
+    async def album(on: Chosen, class_id: str) -> Response:
+        """One class's kept photos. Its id still holds if someone renames it meanwhile."""
+
+        def listed() -> list[dict[str, Any]]:
+            for entry in on.model.store.manifest().classes:
+                if entry.id == class_id:
+                    with suppress(EdgeCilError):  # it has just been changed, and the page will ask again
+                        return on.model.photos(entry.name)
+            raise HTTPException(404, "there is no class with this id")
+
+        return Json(await service.run(listed))
 
     @api.get("/api/suspects", include_in_schema=False)
     async def suspects(on: Chosen) -> Response:

@@ -84,9 +84,7 @@ class ReviewQueue(DoubtfulFrames):
         with self._lock:
             held = {id_: frame for group in self._groups for id_, frame in group.frames.items()}
             held |= {id_: frame for id_, (frame, _) in self._settled.items()}
-        if found := {id_: held[id_] for id_ in ids if id_ in held}:
-            return found
-        raise EdgeCilError("these frames are no longer in the queue")
+        return {id_: held[id_] for id_ in ids if id_ in held}
 
     def hold(self, ids: Collection[int]) -> None:
         with self._lock:

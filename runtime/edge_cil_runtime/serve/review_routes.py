@@ -3,8 +3,9 @@
 from dataclasses import asdict
 from typing import Annotated
 
-from fastapi import APIRouter, Body, Response
+from fastapi import APIRouter, Body, HTTPException, Response
 
+from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.serve.bodies import Json, Marks
 from edge_cil_runtime.serve.service import Chosen, Service
 from edge_cil_runtime.teach.intake import NamedImage
@@ -29,7 +30,9 @@ def add_review_routes(api: APIRouter, service: Service) -> None:
 
     @api.get("/api/review/{frame}.jpg", response_class=Response)
     def thumbnail(on: Chosen, frame: int) -> Response:
-        return Response(queues[on.model].frames([frame])[frame].thumbnail, media_type="image/jpeg")
+        if found := queues[on.model].frames([frame]):
+            return Response(found[frame].thumbnail, media_type="image/jpeg")
+        raise HTTPException(404, "this frame is no longer in the queue")
 
     @api.post("/api/review/teach", response_model=TeachReport)
     async def teach_frames(on: Chosen, body: TeachFrames) -> Response:
@@ -37,7 +40,8 @@ def add_review_routes(api: APIRouter, service: Service) -> None:
         queue = queues[on.model]
 
         def work() -> TeachReport:
-            waiting = queue.frames(body.frames)
+            if not (waiting := queue.frames(body.frames)):
+                raise EdgeCilError("these frames are no longer in the queue")
             photos = [NamedImage(frame.pixels, frame.camera) for frame in waiting.values()]
             view, *others = {frame.view for frame in waiting.values()}
             report = service.teach_once(on.model, body.name, photos, view=None if others else view, **body.marks())

@@ -227,6 +227,22 @@ def test_undo_takes_back_only_what_it_names(serve, visit, good_model):
     expect(first.locator("#redo-row")).to_be_hidden()
 
 
+def test_what_vanishes_before_it_is_loaded_is_no_error(serve, visit, good_model, photos):
+    served = serve(good_model, photos / "extra/key/000.jpg")
+    page = visit(served.server.url, DESKTOP)
+    gone = ["photos/0123456789abcdef.jpg", "items/0.jpg", "review/0.jpg", "albums/0"]
+    requests = [*([path, {}] for path in gone), ["albums", {"at": {"zone": "renamed"}}]]
+    statuses = page.evaluate(
+        """async (requests) => {
+            const { call } = await import("./api.js");
+            return Promise.all(requests.map((request) => call(...request).catch((error) => error.status)));
+        }""",
+        requests,
+    )
+    assert statuses == [404] * len(requests)
+    assert {served.client.get(f"/api/{path}").status_code for path in gone} == {404}
+
+
 def test_a_review_group_stays_as_it_was_when_typing_began(serve, visit, empty_model, photos, monkeypatch):
     monkeypatch.setattr("edge_cil_runtime.serve.review.ALIKE", -1)
     monkeypatch.setattr("edge_cil_runtime.sinks.uncertain.NEAR_DUPLICATE", 0.9999)

@@ -42,11 +42,13 @@ export async function call(path, { body, method = body ? "POST" : "GET", at = pl
     headers["Content-Type"] = "application/json";
     body = JSON.stringify(body);
   }
-  const search = new URLSearchParams(Object.entries({ ...at, ...query }).filter(([, value]) => value != null));
+  const isRead = method === "GET";
+  const search = new URLSearchParams(Object.entries({ ...at, ...query, missing_ok: isRead || null }).filter(([, value]) => value != null));
   const response = await fetch(`api/${path}?${search}`, { method, headers, body, signal }).catch(() => {
     throw new Refusal(OFFLINE, 0);
   });
   if (response.status === 401) emit("refused", token);
+  if (isRead && response.status === 204) throw new Refusal("This is no longer on the device.", 404);
   if (!response.ok) throw await refusal(response);
   return response;
 }
@@ -63,9 +65,8 @@ const sight = new IntersectionObserver((entries) => {
   }
 }, { rootMargin: "300px" });
 
-export function loadWhenSeen(image, path, options = {}) {
-  const at = place();
-  image.fetchPicture = () => blob(path, { at, ...options });
+export function loadWhenSeen(image, path, options) {
+  image.fetchPicture = () => blob(path, options);
   sight.observe(image);
 }
 

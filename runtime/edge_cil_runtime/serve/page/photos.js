@@ -75,9 +75,9 @@ function showAlbum() {
 }
 
 const loadPhotos = loader(
-  async ({ id, name } = album) => {
+  async ({ id } = album) => {
     await searching;
-    return [id, await json("photos", { query: { name } })];
+    return [id, await json(`albums/${id}`)];
   },
   ([id, listed]) => {
     if (id !== album?.id) return;
@@ -119,7 +119,7 @@ function showMore() {
 async function takeOut(target) {
   const { name } = album, ids = [...selected], counted = plural(ids.length, "photo");
   const { revision } = await change("photos/forget", { name, photos: ids, move_to: target });
-  selected.clear();
+  for (const id of ids) selected.delete(id);
   $("selection").reset();
   showAlbum();
   $("album-title").focus({ preventScroll: true });
