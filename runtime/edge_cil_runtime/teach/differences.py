@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from edge_cil_runtime.model.changelog import LoggedClass
+from edge_cil_runtime.model.log_index import LoggedClass
 from edge_cil_runtime.teach.report import counted
 
 SUMMARISED = 3  # the changes that a one-line summary names

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,14 +21,15 @@ from edge_cil_runtime.sources.frames import Roi
 from edge_cil_runtime.teach import gallery
 from edge_cil_runtime.teach.boxed import BoxedPhoto, BoxLesson, of_class
 from edge_cil_runtime.teach.differences import differences, summarise
-from edge_cil_runtime.teach.draft import Cache, Draft, forget_unused
+from edge_cil_runtime.teach.draft import Draft
 from edge_cil_runtime.teach.features import Lesson, adapter_of, features_of_kept, features_to_receive
 from edge_cil_runtime.teach.inspected import detailed
 from edge_cil_runtime.teach.intake import NamedImage, decode_photos
-from edge_cil_runtime.teach.packing import merge_classes, pack_classes
-from edge_cil_runtime.teach.packs import read_pack, write_pack
+from edge_cil_runtime.teach.packing import merge_classes
+from edge_cil_runtime.teach.packs import read_pack
 from edge_cil_runtime.teach.parts import PartLesson
 from edge_cil_runtime.teach.patches import complete_patches, complete_references, patches_for
+from edge_cil_runtime.teach.reader import Reader, as_path
 from edge_cil_runtime.teach.report import TeachReport, counted, judge
 
 log = logging.getLogger("edge_cil")
@@ -43,90 +43,12 @@ class Conflict(EdgeCilError):
     """Someone else has changed the model since the caller looked at it."""
 
 
-class Editor:
+class Editor(Reader):
     """Threads may share it. `open_snapshot` gives the newest revision with its engine, and is called only to embed."""
 
     def __init__(self, store: Store, open_snapshot: Callable[[], Snapshot] | None = None) -> None:
-        self.store, self._open_snapshot = store, open_snapshot
-        self._cache: Cache = {}
-        self._suspects: tuple[Manifest | None, gallery.Suspects] = (None, {})
-
-    def classes(self, photos: bool = False) -> list[dict[str, Any]]:
-        """List the classes.
-
-        Args:
-            photos: Also give the ids of each class's photos.
-
-        Returns:
-            Each class's `name`, its number of `images`, and its `task`, which is None without an adapter. Where they
-            apply, it also has `empty`, the `regions` that it was taught in, and how many of its images are `boxes`.
-
-        Example:
-            >>> model.classes()
-            [{'name': 'kiwi', 'images': 5, 'task': None}]
-        """
-        draft = self.read()
-        tasks: dict[str | None, int] = {task.adapter: n for n, task in enumerate(draft.manifest.tasks, 1)}
-        return [
-            {"name": entry.name, "images": entry.images, "task": tasks.get(entry.adapter)}
-            | gallery.particulars(draft, entry)
-            | ({"photos": draft.photos(entry).ids} if photos else {})
-            for entry in draft.entries()
-        ]
-
-    def photos(self, name: str | None = None, kept_only: bool = True) -> list[dict[str, Any]]:
-        """List the kept photos, with those that are probably in the wrong class first.
-
-        Args:
-            name: List only this class's photos.
-            kept_only: False also lists the photos that the model has learned but not kept.
-
-        Returns:
-            Each photo's `id`, `label`, `source`, `added`, `suspect` and `looks_like`.
-
-        Example:
-            >>> [photo["source"] for photo in model.photos("kiwi") if photo["suspect"]]
-            ['avocado.jpg']
-        """
-        draft = self.read()
-        manifest, (judged, suspects) = draft.manifest, self._suspects
-        if not judged or (judged.classes, judged.fitted) != (manifest.classes, manifest.fitted):
-            self._suspects = manifest, (suspects := gallery.suspects_of(draft))
-        listed = gallery.list_photos(draft, name, suspects)
-        return [photo for photo in listed if not kept_only or self.store.kept.path(photo["id"]).exists()]
-
-    def photo(self, photo_id: str) -> bytes | None:
-        """Return one kept photo.
-
-        Args:
-            photo_id: An `id` from `photos`.
-
-        Returns:
-            The JPEG file's bytes, or None if the model does not keep this photo or has forgotten it.
-
-        Example:
-            >>> Path("suspect.jpg").write_bytes(model.photo(model.photos()[0]["id"]))
-        """
-        return (
-            self.store.kept.read(photo_id)
-            if gallery.PHOTO_ID.fullmatch(str(photo_id)) and self.read().holds(photo_id)
-            else None
-        )
-
-    def write_photos(self, out: str | os.PathLike[str], name: str | None = None) -> list[Path]:
-        """Write the kept photos out, with a folder for each class.
-
-        Args:
-            out: The folder to write to.
-            name: Write only this class's photos.
-
-        Returns:
-            The paths of the files.
-
-        Example:
-            >>> model.write_photos("photos-of-the-shop")
-        """
-        return gallery.write_photos(self.read(), name, _as_path(out))
+        super().__init__(store)
+        self._open_snapshot = open_snapshot
 
     def teach(
         self,
@@ -333,18 +255,6 @@ class Editor:
                 undone = summarise(differences(draft.log.all_classes(), before))
             return draft.commit(f"return to revision {earlier.revision}, taking back: {undone}", like=earlier)
 
-    def history(self) -> list[dict[str, Any]]:
-        """List the revisions that `undo` can return to.
-
-        Returns:
-            Each one's `revision`, `change`, number of `classes`, `device` and `time`, oldest first.
-
-        Example:
-            >>> model.history()[-1]["change"]
-            'teach kiwi'
-        """
-        return self.store.changes()
-
     def purge(self) -> Manifest:
         """Delete every earlier revision, and with them the photos, embeddings and names that were forgotten.
 
@@ -366,29 +276,6 @@ class Editor:
             self.store.kept.keep_only(draft.log.photo_ids() if manifest.keep_photos else ())
             return manifest
 
-    def pack(self, file: str | os.PathLike[str], names: Sequence[str] = (), with_photos: bool = False) -> list[str]:
-        """Write classes to one file, for `merge`.
-
-        Args:
-            file: The file to write.
-            names: The classes; all by default.
-            with_photos: Include the kept photos, so that a model with another backbone can merge it too.
-
-        Returns:
-            The names of the classes in the file.
-
-        Example:
-            >>> model.pack("week3.pack", ["kiwi", "mango"])
-        """
-        draft = self.read()
-        entries = [
-            draft.entry(name) for name in ([names] if isinstance(names, str) else names or ())
-        ] or draft.entries()
-        if not entries:
-            raise EdgeCilError("there are no classes to pack")
-        write_pack(_as_path(file), pack_classes(draft, [entry.name for entry in entries], with_photos))
-        return list(dict.fromkeys(entry.name for entry in entries))
-
     def merge(self, file: str | os.PathLike[str], restore: bool = False) -> dict[str, int]:
         """Add a pack's classes. What was forgotten, moved or renamed here stays so.
 
@@ -403,7 +290,7 @@ class Editor:
             >>> model.merge("week3.pack")
             {'kiwi': 5, 'mango': 0}
         """
-        pack, draft = read_pack(_as_path(file)), self.read()
+        pack, draft = read_pack(as_path(file)), self.read()
         if pack.embedding_key != draft.manifest.embedding_key and pack.records.photo_ids() - pack.jpegs.keys():
             raise EdgeCilError(
                 f"{file} was made by another network or preprocessing (on {pack.backbone}), so its embeddings mean "
@@ -439,12 +326,6 @@ class Editor:
             raise EdgeCilError(f"{self.store.folder} is open without an engine, so it cannot embed photos")
         return self._open_snapshot()
 
-    def read(self) -> Draft:
-        """Return a transaction on the current revision, for reading."""
-        manifest = self.store.manifest()
-        forget_unused(self._cache, manifest)
-        return Draft(self.store, manifest, self._cache)
-
     @contextmanager
     def write(self, embedding_key: str | None = None, dry_run: bool = False) -> Iterator[Draft]:
         """Lock the model, and give a transaction. With `embedding_key`, the network must still be that one."""
@@ -472,12 +353,6 @@ class Editor:
             self.store.manifest()  # raises the error now, before the lock would create the folder
         with self.store.locked():
             yield
-
-
-def _as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise EdgeCilError(f"a path is needed, not {path!r}")
-    return Path(path)
 
 
 def _judge(draft: Draft, name: str) -> dict[str, Any]:
