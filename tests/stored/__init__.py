@@ -1,4 +1,4 @@
-"""A tiny model in each stored format, and the pictures that it knows. `python -m tests.stored` made them."""
+"""Tiny models in each stored format, and the pictures that they know. `python -m tests.stored` made them."""
 
 import shutil
 from pathlib import Path
@@ -8,11 +8,13 @@ from PIL import Image
 
 from edge_cil_runtime.model.photos import photo_id
 from edge_cil_runtime.model.store import Store
+from edge_cil_runtime.teach.boxed import BoxedPhoto
 from edge_cil_runtime.teach.editor import Editor
 
 STORED = Path(__file__).parent / "format-1"
 TRAINED, TAUGHT, PACKED = ["green", "red"], "blue", "yellow"
 MISNAMED = "navy"  # from format 2 on, TAUGHT had this name first, and a pink photo
+BOXED, INSPECTED = "cyan", "orange"  # in the models format-N-boxes and format-N-inspection
 SIZE = 32
 BLENDS = range(25, 40, 3)
 
@@ -50,6 +52,23 @@ def questions():
     red, green = picture("red", 100), picture("green", 100)
     blends = {f"{share}% red": (share / 100 * red + (1 - share / 100) * green).astype(np.uint8) for share in BLENDS}
     return {colour: picture(colour, 100) for colour in COLOURS} | blends
+
+
+def tray(number):
+    """Two cyan squares on grey, with their boxes."""
+    random = np.random.RandomState(number)
+    pixels, boxes = np.full((96, 96, 3), 128, np.uint8), []
+    for left, top in random.randint(2, 14, (2, 2)) + np.array([[0, 0], [48, 48]]):
+        pixels[top : top + SIZE, left : left + SIZE] = picture(BOXED, number)
+        boxes.append((BOXED, (left, top, left + SIZE, top + SIZE)))
+    return BoxedPhoto(pixels, boxes)
+
+
+def part(number, stained=False):
+    pixels = picture(INSPECTED, number)
+    if stained:
+        pixels[8:16, 16:24] = COLOURS["blue"]
+    return pixels
 
 
 def copy_stored(folder, version=1):

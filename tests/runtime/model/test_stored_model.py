@@ -1,13 +1,29 @@
 """A model that a release stored keeps loading, and keeps its answers."""
 
 import json
+import shutil
 
+import numpy as np
 import pytest
 
 import edge_cil
 from edge_cil_runtime.model.manifest import FORMAT
 from edge_cil_runtime.model.store import Store
-from tests.stored import MISNAMED, STORED, TAUGHT, copy_stored, counts, picture, pictures, scores, write_pictures
+from tests.stored import (
+    BOXED,
+    INSPECTED,
+    MISNAMED,
+    STORED,
+    TAUGHT,
+    copy_stored,
+    counts,
+    part,
+    picture,
+    pictures,
+    scores,
+    tray,
+    write_pictures,
+)
 
 VERSIONS = range(1, FORMAT + 1)
 COUNTS = {"blue": 5, "green": 8, "red": 8}
@@ -92,3 +108,43 @@ def test_format_2_remembers_its_corrections(tmp_path):
     edge_cil.train(folder := copy_stored(tmp_path / "model", 2), tmp_path / "data")
     with edge_cil.load(folder) as model:
         assert counts(model) == COUNTS | {TAUGHT: 6}
+
+
+def assert_finds_the_boxes(model):
+    photo, found = tray(0), model.predict(tray(0).image).objects
+    assert [one.label for one in found] == [BOXED, BOXED]
+    assert np.abs(np.subtract(sorted(one.box for one in found), [box for _, box in photo.boxes])).max() <= 2
+
+
+def assert_inspects(model):
+    good, stained = model.predict(part(100)), model.predict(part(100, stained=True))
+    assert (good.label, good.defect, stained.label, stained.defect) == (INSPECTED, False, INSPECTED, True)
+    assert stained.defects[0].box == (16, 8, 24, 16)
+    assert sum(photo.get("defective", False) for photo in model.photos(INSPECTED, kept_only=False)) == 1
+
+
+@pytest.mark.parametrize("version", VERSIONS[1:])
+@pytest.mark.parametrize(("kind", "assert_works"), [("boxes", assert_finds_the_boxes), ("inspection", assert_inspects)])
+def test_its_boxes_and_inspected_products_work_as_stored_refitted_and_rebuilt(tmp_path, version, kind, assert_works):
+    before = contents(folder := copy_stored(tmp_path / "model", f"{version}-{kind}"))
+    with edge_cil.load(folder) as model:
+        assert_works(model)
+        assert contents(folder) == before
+        edge_cil.rebuild(folder)
+        assert_works(model)
+
+    # Without its photos, a model has only the stored patch features to fit new heads on.
+    shutil.rmtree((folder := copy_stored(tmp_path / "no-photos", f"{version}-{kind}")) / "kept-photos")
+    with edge_cil.load(folder) as model:
+        with model.editor.write() as draft:
+            draft.update(fitted={})
+            draft.refit()
+            draft.commit("refit")
+        assert_works(model)
+
+
+@pytest.mark.parametrize("version", VERSIONS[1:])
+def test_its_pack_brings_an_inspected_product(tmp_path, version):
+    with edge_cil.load(copy_stored(tmp_path / "model", version)) as model:
+        assert model.merge(stored(f"{version}-inspection", "classes.pack")) == {INSPECTED: 7}
+        assert_inspects(model)
