@@ -2,8 +2,10 @@
 
 import io
 import logging
+import os
 import re
 from collections.abc import Container
+from contextlib import suppress
 from pathlib import Path
 
 from PIL import Image
@@ -18,6 +20,8 @@ LEAST_SIDE = 336  # 1.5 times the input of most backbones, so that a model can b
 LONGEST_ASPECT = 4
 FILE_NAME = re.compile(r"[0-9a-f]{16}\.jpg")
 CHECKSUM_BYTES = 32  # the digest follows the JPEG's end marker, where viewers ignore it
+ID_TAG = re.compile(rb"edge-cil photo ([0-9a-f]{16})")
+ID_TAG_BYTES = len("edge-cil photo ") + 16
 
 
 def shrink(image: Image.Image, side: int) -> Image.Image:
@@ -37,6 +41,23 @@ def to_jpeg(image: Image.Image, side: int) -> bytes:
     quality = 100 if min(image.size) < side / 2 else 90
     image.save(file, "JPEG", quality=quality, subsampling="4:4:4", optimize=True, comment=b"", xmp=b"")
     return file.getvalue()
+
+
+def with_id(jpeg: bytes, photo: str) -> bytes:
+    """Append a photo's id to a kept JPEG that leaves the model. Its pixels no longer hash to that id."""
+    return _with_checksum(jpeg + f"edge-cil photo {photo}".encode())
+
+
+def appended_id(source: object) -> str | None:
+    """Return the id that `with_id` gave a file or its bytes, unless the file has been edited since."""
+    if not (isinstance(source, bytes) or (isinstance(source, str | os.PathLike) and os.path.isfile(source))):
+        return None
+    with suppress(OSError), io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+        file.seek(-ID_TAG_BYTES - CHECKSUM_BYTES, os.SEEK_END)
+        if tag := ID_TAG.match(file.read()):
+            file.seek(0)
+            return tag[1].decode() if _without_checksum(file.read()) else None
+    return None
 
 
 class KeptPhotos:
@@ -59,17 +80,26 @@ class KeptPhotos:
             content = path.read_bytes()
         except FileNotFoundError:
             return None
-        jpeg, checksum = content[:-CHECKSUM_BYTES], content[-CHECKSUM_BYTES:]
-        if digest_of(jpeg).encode() == checksum:
+        if jpeg := _without_checksum(content):
             return jpeg
         log.warning("%s is damaged; to repair it, teach the same photo again", path)
         return None
 
     def write(self, photo: str, jpeg: bytes) -> None:
-        write_atomically(self.path(photo), jpeg + digest_of(jpeg).encode())
+        write_atomically(self.path(photo), _with_checksum(jpeg))
 
     def keep_only(self, photos: Container[str], shard: str = "??") -> None:
         """Delete all other photos and all partly written files, in one shard or in all."""
         for path in self.folder.glob(f"{shard}/*"):
             if path.suffix == PARTIAL or (FILE_NAME.fullmatch(path.name) and path.stem not in photos):
                 path.unlink()
+
+
+def _with_checksum(content: bytes) -> bytes:
+    return content + digest_of(content).encode()
+
+
+def _without_checksum(stored: bytes) -> bytes | None:
+    """Return the content, or None if it does not match its checksum."""
+    content = stored[:-CHECKSUM_BYTES]
+    return content if _with_checksum(content) == stored else None

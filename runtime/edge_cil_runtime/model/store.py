@@ -212,6 +212,14 @@ class Store:
             for path in folder.glob(f".*{PARTIAL}"):
                 path.unlink()
 
+    def delete_review_queues(self) -> None:
+        """Delete the frames that every camera has kept for review, which may show a class that was forgotten."""
+        for folder in self.folder.glob("cameras/*.review"):
+            for path in folder.glob("*"):
+                path.unlink(missing_ok=True)  # a running camera deletes files here too
+            with suppress(OSError):  # and it may have added a new one
+                folder.rmdir()
+
     def copy_blobs(self, manifest: Manifest, destination: "Store") -> None:
         """Copy the arrays and the change log of a revision, but not its kept photos."""
         for digest in manifest.blobs():

@@ -127,8 +127,8 @@ class Contents:
         return False
 
     def lacks(self, photo: str) -> bool:
-        """Return whether the model would keep this photo, and has no file for it."""
-        return self.manifest.keep_photos and not self.store.kept.path(photo).exists()
+        """Return whether the model would keep this photo, and has no intact file for it."""
+        return self.manifest.keep_photos and not self.store.kept.read(photo)
 
     def embeddings(self, ids: Collection[str]) -> Photos:
         """Return the stored first-pass features of these photos, from whichever classes hold them."""

@@ -35,6 +35,7 @@ from edge_cil_runtime.teach.report import TeachReport, counted, judge
 log = logging.getLogger("edge_cil")
 
 FORMAT_1_UNDO = re.compile(r"return to revision \d+")  # it does not say which change the next undo takes back
+SYNC = "sync with "  # how the description of a sync's change begins
 
 Images = ImageLike | Iterable[ImageLike]
 
@@ -221,6 +222,7 @@ class Editor(Reader):
         Args:
             to: The revision to return to. This works even if the current one is damaged.
             expect: Refuse unless this is still the current revision, so that nobody else's change is undone.
+                A sync is taken back only with this or `to`, because it holds other devices' changes.
 
         Returns:
             The new revision, whose `change` says what was taken back.
@@ -242,6 +244,13 @@ class Editor(Reader):
             trail = [number for number in current.past if number in kept]
             if to is None and not trail:
                 raise EdgeCilError("there is nothing to undo")
+            undone = current.undoable or current.change
+            if to is None and expect is None and undone.startswith(SYNC):
+                command = self.store.command("undo", "--expect", current.revision)
+                raise Conflict(
+                    f"nothing was undone, because the last change came from another device ({undone}), and the next "
+                    f"sync would take it back on every device; to do that, run: {command}"
+                )
             earlier = self.store.revision(trail[-1] if to is None else to)
             draft = Draft(self.store, current, self._cache)
             before = draft.log.all_classes()
@@ -250,7 +259,6 @@ class Editor(Reader):
                 return draft.commit(
                     f"return to revision {to}: {summarise(differences(before, draft.log.all_classes()))}"
                 )
-            undone = current.undoable or current.change
             if FORMAT_1_UNDO.fullmatch(undone):
                 undone = summarise(differences(draft.log.all_classes(), before))
             return draft.commit(f"return to revision {earlier.revision}, taking back: {undone}", like=earlier)
@@ -258,7 +266,8 @@ class Editor(Reader):
     def purge(self) -> Manifest:
         """Delete every earlier revision, and with them the photos, embeddings and names that were forgotten.
 
-        In a model that does not keep photos, it also deletes those that were kept earlier.
+        It also deletes the frames that wait in the web page's review queue. In a model that does not keep photos,
+        it deletes those that were kept earlier.
 
         Returns:
             The only revision that is left.
@@ -274,6 +283,7 @@ class Editor(Reader):
             manifest = draft.commit("purge the history", like=draft.manifest.model_copy(update={"past": ()}))
             self.store.keep_only({manifest.revision})
             self.store.kept.keep_only(draft.log.photo_ids() if manifest.keep_photos else ())
+            self.store.delete_review_queues()
             return manifest
 
     def merge(self, file: str | os.PathLike[str], restore: bool = False) -> dict[str, int]:

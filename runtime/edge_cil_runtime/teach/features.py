@@ -40,7 +40,7 @@ class Lesson:
                 if (id_ := changes.id_in_use(photo.id, photo.format_1_id)) in self.sources:
                     continue
                 self.sources[id_], self.origins[id_] = photo.source, photo.origin
-                if draft.manifest.keep_photos and not draft.store.kept.read(id_):
+                if draft.lacks(id_):
                     self.jpegs[id_] = jpeg_of(photo.image, snapshot.preprocessing)
                 if id_ not in reusable:
                     yield id_, photo.pixels

@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import ImageLike, describe
+from edge_cil_runtime.model.kept import with_id
 from edge_cil_runtime.model.manifest import ClassEntry, id_of
 from edge_cil_runtime.teach.draft import Draft
 from edge_cil_runtime.teach.inspected import report_on
@@ -94,7 +95,7 @@ def write_photos(draft: Draft, name: str | None, out: Path) -> list[Path]:
             path = out / folder / f"{photo['id']}.jpg"
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(jpeg)
+                path.write_bytes(with_id(jpeg, photo["id"]))
             except OSError as error:
                 raise EdgeCilError(f"cannot write {path}: {error.strerror}") from error
             written.append(path)

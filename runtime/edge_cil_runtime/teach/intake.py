@@ -11,7 +11,7 @@ from edge_cil_runtime.classify.looks import look_of
 from edge_cil_runtime.classify.preprocess import cut_out, enough_side, load_pixels, to_pixels
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import ImageLike, open_image
-from edge_cil_runtime.model.kept import LEAST_SIDE, shrink, to_jpeg
+from edge_cil_runtime.model.kept import LEAST_SIDE, appended_id, shrink, to_jpeg
 from edge_cil_runtime.model.manifest import Preprocessing
 from edge_cil_runtime.model.origins import Origin, View
 from edge_cil_runtime.model.photos import Photos, format_1_photo_id, photo_id
@@ -55,7 +55,7 @@ def decode_photo(
         content, region, _ = cut_out(content, roi, name)
         view = View.of(region)
     image, side = open_image(content, name=name, shrink_large=True), enough_side(preprocessing)
-    id_, is_large = photo_id(image), min(image.size) >= 2 * side
+    id_, is_large = appended_id(content) or photo_id(image), min(image.size) >= 2 * side
     # A query decodes a large JPEG at a reduced size, and a taught photo must get the same input.
     pixels = load_pixels(content, preprocessing, name) if is_large else to_pixels(image, preprocessing)
     old_pixels = load_pixels(content, format_1, name) if format_1 and format_1 != preprocessing else pixels

@@ -89,7 +89,10 @@ def test_an_undo_travels_and_a_merge_elsewhere_undoes_no_correction(shops, tmp_p
     assert synced(a, b)["pink"] == 4
     a.forget("red")
     assert "red" not in synced(a, b)
-    b.undo()
+    revision = b.history()[-1]["revision"]
+    with pytest.raises(EdgeCilError, match=rf"came from another device .* --expect {revision}$"):
+        b.undo()
+    b.undo(expect=revision)
     assert synced(a, b)["red"] == 8
 
 
@@ -127,7 +130,7 @@ def test_a_sync_moves_only_what_changed(shops, monkeypatch):
         return moved
 
     assert traffic() == []
-    b.undo()
+    b.undo(expect=b.history()[-1]["revision"])
     assert held(b) == before  # however many batches the sync took
     b.undo(to=b.history()[-2]["revision"])
     traffic()
@@ -197,7 +200,7 @@ def test_three_devices_with_skewed_clocks_and_kills_converge_and_lose_nothing(tm
             "remove": (editor.forget_ids, name, [photo] if photo else []),
             "move": (editor.forget_ids, name, [photo] if photo else [], new_name),
             "join": (editor.forget, name, None, new_name),
-            "undo": (editor.undo,),
+            "undo": (editor.undo, None, editor.store.manifest().revision),
             "purge": (editor.purge,),
         }[verb]
         state.update({"skew": skews[device], "writes left": chooser.randrange(20) if chooser.random() < 0.3 else 1e9})

@@ -61,6 +61,21 @@ def test_photos_lists_the_wrong_one_first_and_writes_class_folders(small, tmp_pa
     assert [photo["source"] for photo in small.photos("blue")] == ["wrong.png"]
 
 
+@pytest.mark.parametrize("command", ["teach", pytest.param("train", marks=pytest.mark.workstation)])
+def test_photos_that_were_written_out_are_recognised_when_they_come_back(small, tmp_path, command):
+    small.teach("pink", pictures("pink"))
+    renamed, edited, forgotten, *_ = small.write_photos(tmp_path / "out")
+    renamed.rename(renamed.with_name("renamed.jpg"))
+    edited.write_bytes(edited.read_bytes().replace(b"JFIF\0\1\1", b"JFIF\0\1\2"))
+    small.forget("pink", forgotten)
+    before = held(small)["pink"]
+    if command == "train":
+        edge_cil.train(small.store.folder, tmp_path / "out", epochs=0)
+    else:
+        small.teach("pink", [path.read_bytes() for path in forgotten.parent.iterdir() if path != forgotten])
+    assert held(small)["pink"] == before | {id_of(np.asarray(Image.open(edited)))}
+
+
 def test_a_forgotten_photo_is_hidden_at_once_and_deleted_with_its_last_revision(small):
     small.teach("pink", pictures("pink", 2))
     small.forget("pink", picture("pink", 0))
@@ -86,6 +101,15 @@ def test_purge_erases_an_old_name_and_the_photos_of_a_model_that_stopped_keeping
     assert b"Ann Smith" not in everything and not small.store.kept.ids() and counts(small)["person 1"] == 5
 
 
+def test_purge_deletes_the_review_queues_and_nothing_else_of_a_cameras(small):
+    cameras = small.store.folder / "cameras"
+    (cameras / "0123.review").mkdir(parents=True)
+    for name in ("0123.review/1.frame", "0123.review/queue.json", "0123.layout.json"):
+        (cameras / name).touch()
+    small.purge()
+    assert [path.name for path in cameras.iterdir()] == ["0123.layout.json"]
+
+
 def test_photos_leave_in_a_pack_only_when_asked(small, tmp_path):
     small.teach("pink", pictures("pink"))
     for with_photos in (False, True):
@@ -102,12 +126,14 @@ def test_past_the_cap_a_model_learns_without_keeping(small, monkeypatch, caplog)
     assert len(small.photos()) == 3 and "2 are learned but not kept" in caplog.text
 
 
-def test_a_damaged_photo_is_named_and_teaching_it_again_repairs_it(small, caplog):
+@pytest.mark.parametrize("repair", ["teach", "merge"])
+def test_a_damaged_photo_is_named_and_adding_it_again_repairs_it(small, caplog, tmp_path, repair):
     small.teach("pink", picture("pink", 0))
+    small.pack(file := tmp_path / "pink.pack", "pink", with_photos=True)
     path = small.store.kept.path(id_ := id_of(picture("pink", 0)))
     path.write_bytes(path.read_bytes().replace(b"\0", b"\1", 1))
     assert small.photo(id_) is None and f"{path} is damaged" in caplog.text
-    small.teach("pink", picture("pink", 0))
+    small.merge(file) if repair == "merge" else small.teach("pink", picture("pink", 0))
     assert small.photo(id_)
 
 
