@@ -64,12 +64,12 @@ class Belt:
         random, (width, height) = np.random.default_rng(scene.seed), scene.size
         self.forward = np.array([np.cos(np.radians(scene.heading)), np.sin(np.radians(scene.heading))])
         self.sideways = self.forward[::-1] * (-1, 1)
-        self.length = np.abs(self.forward) @ scene.size
+        self.length = float(np.abs(self.forward) @ scene.size)
         self._breadth = min(np.divide(scene.size, np.abs(self.sideways) + 1e-9)) * (0.75 if scene.rails else 1)
         self.things: list[Thing] = []
         along = self.length / 4 if scene.crowded else -self.length / 2 - scene.side * height - scene.speed * width
         while len(self.things) < scene.count:
-            label, photo = photos[random.integers(len(photos))]
+            label, photo = photos[int(random.integers(len(photos)))]
             sprite = _sprite(photo, scene.side * height * random.uniform(0.8, 1.2), random.uniform(-20, 20), random)
             mean = texture.mean((0, 1))
             sprite[..., :3] = mean + scene.contrast * (sprite[..., :3] - mean)
@@ -165,8 +165,8 @@ class Scale:
                     _paste(picture, sprite, place, scene.shadows)
                     if with_arm and inside < 1.7:
                         hand = place + away * (0.1 + max(0, inside - 1.2))
-                        ends = (point.astype(int).tolist() for point in (hand, hand + away))
-                        cv2.line(picture, *ends, (205, 150, 120), scene.size[1] // 5)
+                        wrist, elbow = (point.astype(int).tolist() for point in (hand, hand + away))
+                        cv2.line(picture, wrist, elbow, (205, 150, 120), scene.size[1] // 5)
                 yield camera.shoot(picture, time)
                 index += 1
 
@@ -185,8 +185,8 @@ class Camera:
         if self._scene.shadows:
             distance = np.hypot(self._x - 2 * np.cos(0.6 * time), 0.6 * (self._y - np.sin(0.37 * time)))
             light *= 1 - 0.4 * np.clip((0.7 - distance) / 0.25, 0, 1)
-        light = cv2.resize((255 * light).astype(np.uint8), self._scene.size)
-        lit = cv2.multiply(picture, cv2.merge([light] * 3), scale=self._gains[int(time / 3.1) % 64] / 255)
+        levels = cv2.resize((255 * light).astype(np.uint8), self._scene.size)
+        lit = cv2.multiply(picture, cv2.merge([levels] * 3), scale=self._gains[int(time / 3.1) % 64] / 255)
         return cv2.add(lit, self._noise[self._random.integers(64) :][: len(lit)], dtype=cv2.CV_8U)
 
 
@@ -200,10 +200,10 @@ def write_video(path: Path, frames: Iterable[np.ndarray], scene: Scene) -> None:
         container.mux(stream.encode())
 
 
-def read_video(path: Path) -> Iterator[tuple[float, np.ndarray]]:
+def read_video(path: Path) -> Iterator[np.ndarray]:
     with av.open(str(path)) as container:
         for frame in container.decode(video=0):
-            yield frame.time, frame.to_ndarray(format="rgb24")
+            yield frame.to_ndarray(format="rgb24")
 
 
 def _sprite(photo: np.ndarray, side: float, angle: float, random: np.random.Generator | None = None) -> np.ndarray:
@@ -231,7 +231,7 @@ def _tiled(texture: np.ndarray, size: tuple[int, int], shift: np.ndarray) -> np.
 
 def _paste(picture: np.ndarray, sprite: np.ndarray, centre: np.ndarray, shadow: bool) -> None:
     if shadow:
-        dark = cv2.copyMakeBorder(sprite * np.uint8([0, 0, 0, 1]), 8, 8, 8, 8, cv2.BORDER_CONSTANT)
+        dark = cv2.copyMakeBorder(sprite * np.array([0, 0, 0, 1], np.uint8), 8, 8, 8, 8, cv2.BORDER_CONSTANT)
         _paste(picture, cv2.blur(dark, (9, 9)) // 5 * 2, centre + 0.1 * len(sprite), False)
     left, top = (centre - len(sprite) / 2).round().astype(int)
     part = sprite[max(0, -top) : max(0, len(picture) - top), max(0, -left) : max(0, picture.shape[1] - left)]

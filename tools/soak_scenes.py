@@ -1,0 +1,124 @@
+"""Cameras for `soak` that show drawn parts, and know which parts they have shown."""
+
+import io
+import threading
+import time
+from bisect import bisect
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from edge_cil.demo.belt import DAMAGED, EMPTY, FRAMES_PER_PART, belt_frames, crowded_belt
+
+FPS = 5
+ON_BELT = ("gear", "nut", "bracket", DAMAGED + "gear", "fuse", "washer")
+ON_SCALE = ("fuse", "gear", "bracket")
+EMPTY_SECONDS, RESTING_SECONDS = 3, 6  # on the scale
+REPORTING_SECONDS = 2  # an item that is reported this soon after the start of a loop belongs to the one before
+
+Record = dict[str, Any]
+
+
+def centred(names: Sequence[str]) -> list[np.ndarray]:
+    return [frame.picture for frame in belt_frames(names)][FRAMES_PER_PART // 2 :: FRAMES_PER_PART]
+
+
+def belt_loop() -> list[np.ndarray]:
+    return [frame.picture for frame in crowded_belt(ON_BELT)]
+
+
+def scale_loop() -> list[np.ndarray]:
+    empty, *parts = centred([EMPTY, *ON_SCALE])
+    return [picture for part in parts for picture in [empty] * EMPTY_SECONDS * FPS + [part] * RESTING_SECONDS * FPS]
+
+
+def time_of(record: Record) -> float:
+    return datetime.fromisoformat(record["timestamp"]).timestamp()
+
+
+@dataclass
+class Score:
+    shown: int = 0  # parts in the loops that the run saw from start to end
+    missed: int = 0  # of those
+    passed_defects: int = 0  # of those
+    surplus: int = 0  # items that no part explains, in all loops
+
+
+class LoopCamera(ThreadingHTTPServer):
+    """Serves a loop of pictures as MJPEG. The loop goes on while the camera is away, as a real belt does."""
+
+    def __init__(self, pictures: Iterable[np.ndarray], parts: Sequence[str]) -> None:
+        super().__init__(("127.0.0.1", 0), _Viewer)
+        self.url, self.parts = f"http://127.0.0.1:{self.server_port}/video", parts
+        self.jpegs, self.position = list(map(to_jpeg, pictures)), 0
+        self.failure: str | None = None  # "unplugged" ends connections, and "silent" keeps them open
+        self.halted = False  # the belt stands still
+        self._loop_starts = [time.time()]
+        self._blind: list[tuple[float, float]] = []  # the spans in which the run could not see
+        for work in (self.serve_forever, self._advance):
+            threading.Thread(target=work, daemon=True).start()
+
+    @contextmanager
+    def unseen(self) -> Iterator[None]:
+        """Parts may be missed in the loops that this block touches, but none may be counted twice."""
+        start = time.time()
+        yield
+        self._blind.append((start, time.time()))
+
+    def score(self, items: Iterable[Record]) -> Score:
+        by_loop, score = defaultdict(list), Score()
+        for item in items:
+            by_loop[max(0, bisect(self._loop_starts, time_of(item) - REPORTING_SECONDS) - 1)].append(item["item"])
+        truth = Counter(part.removeprefix(DAMAGED) for part in self.parts)
+        for loop, (start, end) in enumerate(zip(self._loop_starts, [*self._loop_starts[1:], np.inf], strict=True)):
+            found = by_loop[loop]
+            labels = Counter(item["label"] for item in found)
+            unknown, missing = labels.pop(None, 0), (truth - labels).total()
+            surplus, missed = (labels - truth).total() + max(0, unknown - missing), 0
+            if not any(lost < end + REPORTING_SECONDS and start < back for lost, back in self._blind):
+                defects = sum(part.startswith(DAMAGED) for part in self.parts)
+                score.shown, missed = score.shown + len(self.parts), max(0, missing - unknown)
+                score.passed_defects += max(0, defects - sum(item.get("defect") is True for item in found))
+            score.surplus, score.missed = score.surplus + surplus, score.missed + missed
+            if surplus or missed:
+                print(f"in the loop from {datetime.fromtimestamp(start):%T}:", [item["label"] for item in found])
+        return score
+
+    def _advance(self) -> None:
+        while True:
+            time.sleep(1 / FPS)
+            if not self.halted:
+                self.position = (self.position + 1) % len(self.jpegs)
+                self._loop_starts += [] if self.position else [time.time()]
+
+
+class _Viewer(BaseHTTPRequestHandler):
+    server: LoopCamera
+
+    def do_GET(self) -> None:
+        camera = self.server
+        if camera.failure == "unplugged":
+            return
+        self.send_response_only(200)
+        self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
+        self.end_headers()
+        with suppress(ConnectionError):
+            while camera.failure != "unplugged":
+                jpeg = camera.jpegs[camera.position]
+                if not camera.failure:
+                    head = f"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: {len(jpeg)}\r\n\r\n"
+                    self.wfile.write(head.encode() + jpeg + b"\r\n")
+                time.sleep(1 / FPS)
+
+
+def to_jpeg(picture: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(picture).save(file, "JPEG", quality=90)
+    return file.getvalue()
