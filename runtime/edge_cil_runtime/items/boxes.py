@@ -1,5 +1,7 @@
 """Boxes as float arrays whose last axis is left, top, right and bottom, in pixels."""
 
+import math
+
 import numpy as np
 
 from edge_cil_runtime.found import Box
@@ -36,7 +38,7 @@ def clipped(box: np.ndarray, size: np.ndarray) -> np.ndarray:
 
 
 def rounded(box: np.ndarray) -> Box:
-    left, top, right, bottom = (int(side + 0.5) for side in box.tolist())
+    left, top, right, bottom = (math.floor(side + 0.5) for side in box.tolist())
     return left, top, right, bottom
 
 

@@ -9,14 +9,18 @@ import numpy as np
 
 from edge_cil_runtime.found import FoundObject
 from edge_cil_runtime.items.boxes import clipped, rounded
+from edge_cil_runtime.items.counted import Counted, Sightings, find_again
 from edge_cil_runtime.items.finder import Finder
 from edge_cil_runtime.items.item import MAX_OBJECTS, Classify, Inspect, Step, area
 
 QUIET = 60.0  # seconds without too many objects, after which the warning is given again
 
 
-class BaseCounter(ABC):
-    inspect: Inspect | None = None
+class Counter(ABC):
+    """Turns the frames of one zone into items."""
+
+    inspect: Inspect | None = None  # set it before each frame, if the model inspects
+    counted: Sequence[Counted] = ()  # the things that have been reported and may still be in view
 
     def __init__(self, finder: Finder, ids: Iterator[int] | None) -> None:
         self._finder = finder
@@ -24,6 +28,7 @@ class BaseCounter(ABC):
         self._shape: tuple[int, ...] | None = None
         self._time = 0.0
         self._crowded = -np.inf  # when a frame last had too many objects
+        self._before_break: tuple[Sequence[Counted], float] = (), 0.0
 
     def update(
         self,
@@ -33,12 +38,21 @@ class BaseCounter(ABC):
         empty: str | None = None,
         found: Sequence[FoundObject] | None = None,
     ) -> Step:
-        """See `Counter.update`."""
+        """Take the next frame.
+
+        Args:
+            picture: The zone, as an RGB array.
+            time: Seconds into the stream.
+            classify: Answers a batch of crops.
+            empty: The class that means "nothing there", if the model has one.
+            found: A detector's objects. With None, whatever differs from the background is an object.
+        """
         broken = self._shape is not None and (picture.shape != self._shape or time < self._time)
         last = self.finish(classify, empty) if broken else Step()
         if self._shape is None:
             self._shape, self._size = picture.shape, np.array(picture.shape[1::-1])
-            self._start()
+            (self.counted, seconds), self._before_break = self._before_break, ((), 0.0)
+            self._start(find_again(self.counted, picture, seconds))
         self._time = time
         if found is None and (coasted := self._coast()):
             return coasted
@@ -59,18 +73,23 @@ class BaseCounter(ABC):
         return Step(step.objects, items, dropped, last.passes + step.passes, warning)
 
     def finish(self, classify: Classify, empty: str | None = None) -> Step:
-        """See `Counter.finish`."""
+        """End all that is in view. The next frame, if any, starts afresh."""
         step = Step() if self._shape is None else self._finish(classify, empty)
         self._shape, self._crowded = None, -np.inf
         self._finder.reset()
         return step
+
+    def resume(self, counted: Sequence[Counted], seconds: float) -> None:
+        """Before a first frame, give the things that were counted before a break of this many seconds."""
+        self._before_break = counted, seconds
 
     def _coast(self) -> Step | None:
         """Return this frame's step if it can be told without a look at the picture."""
         return None
 
     @abstractmethod
-    def _start(self) -> None: ...
+    def _start(self, still_there: Sightings) -> None:
+        """Prepare for a first frame, in which these counted things have been found again."""
 
     @abstractmethod
     def _update(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal
 
 import numpy as np
 
@@ -70,33 +70,6 @@ class Step:
         """The answer for the largest object in view that has one."""
         answered = [one for one in self.objects if one.answer]
         return max(answered, key=lambda one: area(one.box)).answer if answered else None
-
-
-class Counter(Protocol):
-    """Turns the frames of one zone into items."""
-
-    inspect: Inspect | None  # set it before each frame, if the model inspects
-
-    def update(
-        self,
-        picture: np.ndarray,
-        time: float,
-        classify: Classify,
-        empty: str | None = None,
-        found: Sequence[FoundObject] | None = None,
-    ) -> Step:
-        """Take the next frame.
-
-        Args:
-            picture: The zone, as an RGB array.
-            time: Seconds into the stream.
-            classify: Answers a batch of crops.
-            empty: The class that means "nothing there", if the model has one.
-            found: A detector's objects. With None, whatever differs from the background is an object.
-        """
-
-    def finish(self, classify: Classify, empty: str | None = None) -> Step:
-        """End all that is in view. The next frame, if any, starts afresh."""
 
 
 def area(box: Box) -> int:

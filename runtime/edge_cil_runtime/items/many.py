@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from edge_cil_runtime.found import FoundObject
-from edge_cil_runtime.items.boxes import centre, clipped, cut_sides, extent, rounded
-from edge_cil_runtime.items.counter import BaseCounter
+from edge_cil_runtime.items.boxes import centre, clipped, covered, cut_sides, extent, moved, rounded
+from edge_cil_runtime.items.counted import Counted, Sightings
+from edge_cil_runtime.items.counter import Counter
 from edge_cil_runtime.items.finder import Finder
+from edge_cil_runtime.items.first_frame import TRIAL
 from edge_cil_runtime.items.item import Classify, Direction, Item, Reason, Step
 from edge_cil_runtime.items.line import Crossings, Line
 from edge_cil_runtime.items.matching import Track
@@ -22,6 +24,8 @@ MAX_LOOKS = 2 * MAX_VIEWS  # at one object, including views that better ones rep
 CUT_PATIENCE = 1.0  # seconds after which an object that rests on the zone's edge is classified as it is
 MARGIN = 0.15  # an object has crossed when its centre is this fraction of its size beyond the line
 LINE_SLACK = 0.5  # seconds of travel that are assumed before an object's first frame and after its last, at most
+LATE = 3  # frames for which a thing that was in view at the start may move before it is found
+SAME_PLACE = 0.4  # the fraction of a box that overlaps the place of a counted thing
 
 
 @dataclass
@@ -35,14 +39,17 @@ class _Thing:
     shown: bool = True  # False if it is of the empty class
 
 
-class ManyItems(BaseCounter):
+class ManyItems(Counter):
     def __init__(self, line: Line | None = None, ids: Iterator[int] | None = None) -> None:
         super().__init__(Finder(), ids)
         self._line = line
         self._things: dict[Track, _Thing] = {}
 
-    def _start(self) -> None:
+    def _start(self, still_there: Sightings) -> None:
         self._tracker = Tracker(self._size)
+        # These have no track yet, because things at rest are found only when they move.
+        self._awaited, self._awaited_if_running = still_there
+        self._started, self._first_motion = self._time, np.inf
 
     def _coast(self) -> Step | None:
         return Step(self._objects()) if self._tracker.can_coast(self._time) else None
@@ -55,18 +62,42 @@ class ManyItems(BaseCounter):
             thing = self._things.setdefault(track, _Thing(Views(0, track.started)))
             whole = not (track.shared or cut_sides(track.box, self._size).any())
             if not thing.views.id and self._is_confirmed(track, whole):
-                thing.views.id = next(self._ids)
+                thing.views.id, thing.reported = next(self._ids), self._was_counted(track)
             self._follow_line(track, thing)
             if candidate := self._next_view(track, thing.views, picture, whole):
                 wanted[track] = candidate
         for track in ended:
             self._follow_line(track, self._things[track], beyond=min(track.lead, LINE_SLACK))
+        if self._time > self._first_motion + TRIAL:
+            self._awaited = []
+        if not (self._awaited or any(thing.reported for thing in self._things.values())):
+            self.counted = ()
         return self._report(wanted, ended, classify, empty)
 
     def _finish(self, classify: Classify, empty: str | None) -> Step:
         for track, thing in self._things.items():
             self._follow_line(track, thing, beyond=0)
-        return self._report({}, list(self._things), classify, empty)
+        in_view = {track: thing for track, thing in self._things.items() if thing.views.id and not self._line}
+        step = self._report({}, list(self._things), classify, empty)
+        self.counted = self._awaited + [
+            Counted.of(None, rounded(track.expected(self._time)), track.velocity, track.colours)
+            for track, thing in in_view.items()
+            if thing.reported
+        ]
+        return step
+
+    def _was_counted(self, track: Track) -> bool:
+        """Tell whether a new track is of a thing that was counted before a break. Each of those gets one track."""
+        if self._first_motion == np.inf:
+            self._first_motion = track.started
+            if track.started - self._started <= LATE * track.lead:
+                self._awaited = self._awaited_if_running
+        step = np.zeros(2) if track.velocity is None else track.velocity * track.lead
+        origins = [moved(track.origin, -frames * step) for frames in range(LATE + 1)]
+        overlaps = [max(covered(origin, np.array(one.box)) for origin in origins) for one in self._awaited]
+        if was_counted := max(overlaps, default=0) > SAME_PLACE:
+            del self._awaited[int(np.argmax(overlaps))]
+        return was_counted
 
     def _is_confirmed(self, track: Track, whole: bool) -> bool:
         travel = np.abs((centre(track.box) - centre(track.origin)) / self._size).max()

@@ -1,17 +1,19 @@
 """`--items one`: one item for each thing between two empty scenes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from edge_cil_runtime.found import Box, FoundObject
 from edge_cil_runtime.items.boxes import cut_sides, rounded, union
-from edge_cil_runtime.items.counter import BaseCounter
+from edge_cil_runtime.items.counted import ALIKE, Counted, Sightings
+from edge_cil_runtime.items.counter import Counter
 from edge_cil_runtime.items.finder import LOST, Finder
 from edge_cil_runtime.items.item import Classify, Reason, Step, View, area
+from edge_cil_runtime.items.matching import colours_of
 from edge_cil_runtime.items.planes import residual, shrink, smooth
-from edge_cil_runtime.items.views import Candidate, Views, cut_out, look, says_empty
+from edge_cil_runtime.items.views import Candidate, Views, cut_out, is_sure, look, says_empty
 
 MIN_AREA = 0.004  # of the zone; anything smaller is a crumb
 LEFTOVER = 0.15  # of a reported thing's area; anything smaller that stays behind, such as a leaf, is background
@@ -22,7 +24,7 @@ SPACING = 0.3  # seconds between two views of a moving thing
 MAX_LOOKS = 4  # at a moving thing
 HAND_PATIENCE = 1.0  # seconds of rest before a doubtful thing is reported while it reaches the zone's edge
 FILLED_PATIENCE = 60.0  # seconds for which a thing may fill the zone before it is taken as the background
-MOTION, MOVING = 0.06, 0.03  # a thing moves when its log brightness changes by the first, in this fraction of its box
+MOTION, MOVING = 0.06, 0.03  # a thing moves when its log brightness or colour changes so much in this part of its box
 
 
 @dataclass
@@ -38,13 +40,16 @@ class _Visit:
     still: np.ndarray | None = None  # the frame in which the thing last moved
     moved: float = 0.0
     checked: float = -np.inf  # when the classifier last saw it
+    compared: float = -np.inf  # when it was last compared with the item that was sent
+    labels: set[str | None] = field(default_factory=set)  # of the items that were sent
 
 
-class OneItem(BaseCounter):
+class OneItem(Counter):
     def __init__(self, ids: Iterator[int] | None = None) -> None:
         super().__init__(Finder(FILLED_PATIENCE, starts_empty=True), ids)
 
-    def _start(self) -> None:
+    def _start(self, still_there: Sightings) -> None:
+        self._still_there = bool(still_there.if_standing)
         self._visit: _Visit | None = None
         self._zone = rounded(np.array([0, 0, *self._size]))
         self._last: float | None = None  # the time of the last frame
@@ -62,6 +67,9 @@ class OneItem(BaseCounter):
             [view], passes = look([self._candidate(picture, self._zone, False)], classify, empty)
             if view.answer.label not in (empty, None):
                 self._visit = _Visit(Views(next(self._ids), time), time, -np.inf, blind=True)
+                if self._still_there or any(one.label == view.answer.label for one in self.counted):
+                    self._visit.views.add(view)
+                    self._visit.sent = True
         if box := self._outline(objects) or self._unmoved(picture):
             before = time if self._last is None else self._last
             self._visit = self._visit or _Visit(Views(next(self._ids), time), time, before)
@@ -72,6 +80,7 @@ class OneItem(BaseCounter):
         else:
             step = Step()
         self._last, self._shown = time, step.objects
+        self.counted = self.counted if self._visit and self._visit.sent else ()
         return replace(step, passes=step.passes + passes)
 
     def _outline(self, objects: list[FoundObject]) -> Box | None:
@@ -99,6 +108,9 @@ class OneItem(BaseCounter):
             visit.still, visit.moved = frame, time
         rested = time - visit.moved
         whole = not cut_sides(np.array(box), self._size).any()
+        if visit.sent and whole and rested >= REST and visit.compared < visit.moved:
+            visit.compared, passes = time, self._notice_swap(visit, picture, box, classify, empty)
+            views = visit.views
         if not visit.sent and views.wants(box, whole):
             views.waiting = self._candidate(picture, box, whole)
         if rested >= REST:
@@ -111,7 +123,8 @@ class OneItem(BaseCounter):
             framings = [self._candidate(picture, self._zone if visit.sent else box, whole)]
             if rested >= REST and not visit.sent:
                 framings = [replace(framings[0], resting=True), replace(framings[0], closer=True, wide=None)]
-            looks, passes = look(framings, classify, empty, None if visit.sent else self.inspect)
+            looks, spent = look(framings, classify, empty, None if visit.sent else self.inspect)
+            passes += spent
             if says_empty(looks[0].answer, empty) and (rested >= REST or visit.blind):
                 return self._emptied(visit, looks[0], picture, passes)
             if not visit.sent:
@@ -122,7 +135,22 @@ class OneItem(BaseCounter):
         items = []
         if not (visit.sent or views.is_empty(empty)) and (settled or (views.is_sure and len(views.kept) > 1)):
             items, visit.sent = [views.as_item(time)], True
+            visit.labels.add(items[0].label)
+            self.counted = [Counted.of(items[0].label, box, None, colours_of(picture, box))]
         return Step([views.as_object(box)], items, [], passes)
+
+    def _notice_swap(self, visit: _Visit, picture: np.ndarray, box: Box, classify: Classify, empty: str | None) -> int:
+        """Start a new item if a thing of other colours, and surely of another class, lies there now. Return the passes.
+
+        A class counts only once between two empty scenes, so a thing that was covered for a while is not sent again.
+        Nothing follows an unknown item, which may be this very thing from another side.
+        """
+        if any(colours_of(picture, box) @ one.colours >= ALIKE for one in self.counted):
+            return 0
+        [view], passes = look([self._candidate(picture, box, True)], classify, empty)
+        if is_sure(view.answer) and view.answer.label not in (empty, *visit.labels) and None not in visit.labels:
+            visit.views, visit.sent, visit.checked = Views(next(self._ids), visit.moved), False, -np.inf
+        return passes
 
     def _candidate(self, picture: np.ndarray, box: Box, whole: bool) -> Candidate:
         wide = None if box == self._zone else picture.copy()
@@ -164,11 +192,10 @@ class OneItem(BaseCounter):
         if visit.still is None:
             return False
         left, top, right, bottom = (int(side * frame.shape[2] / self._size[0]) for side in visit.box)
-        change = residual(frame, visit.still)[0]
+        change = residual(frame, visit.still)
         change -= smooth(change, 11)  # exposure and shadows are not motion
-        return bool(
-            (np.abs(change[max(0, top - 1) : bottom + 1, max(0, left - 1) : right + 1]) > MOTION).mean() < MOVING
-        )
+        changed = np.abs(change[:, max(0, top - 1) : bottom + 1, max(0, left - 1) : right + 1]).max(0) > MOTION
+        return bool(changed.mean() < (MIN_AREA if visit.blind else MOVING))  # a blind visit's box is the whole zone
 
 
 def _planes(picture: np.ndarray) -> np.ndarray:

@@ -66,7 +66,7 @@ class Views:
 
     @property
     def is_sure(self) -> bool:
-        return bool(self.answer and self.answer.label is not None and self.answer.probabilities.max() >= SURE)
+        return self.answer is not None and is_sure(self.answer)
 
     @property
     def is_settled(self) -> bool:
@@ -179,6 +179,10 @@ def _isolated(wide: np.ndarray, box: np.ndarray) -> np.ndarray:
     isolated, ground = wide.copy(), wide[::4, ::4][around[::4, ::4]]
     isolated[around] = np.median(ground, axis=0) if len(ground) else 128
     return isolated
+
+
+def is_sure(answer: Answer) -> bool:
+    return answer.label is not None and bool(answer.probabilities.max() >= SURE)
 
 
 def says_empty(answer: Answer, empty: str | None) -> bool:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from time import perf_counter
+from time import perf_counter, time
 
 import numpy as np
 
@@ -20,13 +20,15 @@ from edge_cil_runtime.inference import Priority
 from edge_cil_runtime.inspecting import Seen
 from edge_cil_runtime.inspection.alignment import Picture
 from edge_cil_runtime.inspection.verdict import Verdict
-from edge_cil_runtime.items.item import Counter, Framing, Item, Step
+from edge_cil_runtime.items.counted import Counted
+from edge_cil_runtime.items.counter import Counter
+from edge_cil_runtime.items.item import Framing, Item, Step
 from edge_cil_runtime.items.line import Line
 from edge_cil_runtime.items.many import ManyItems
 from edge_cil_runtime.items.one import OneItem
 from edge_cil_runtime.model.names import name_some
 from edge_cil_runtime.pipeline.sampling import PinnedFrame, Selected, prepared, to_sample
-from edge_cil_runtime.pipeline.totals import Totals
+from edge_cil_runtime.pipeline.totals import InView, Totals
 from edge_cil_runtime.pipeline.zone import Observed, Reading, ZoneStage
 from edge_cil_runtime.results import ItemEvent, Result
 from edge_cil_runtime.settings import StreamSettings
@@ -62,6 +64,8 @@ class CountingStage(ZoneStage):
         self._size = (0, 0)  # of the frame
         self._pinned: PinnedFrame | None = None  # the last frame, without its picture
         self._found: tuple[Snapshot, list[FoundObject]] | None = None  # by the detector, when it last ran
+        self._is_camera = source.kind == "camera"
+        self._counted: Sequence[Counted] | None = None  # the counter's, as last stored; None until it resumes
 
     def place(self, size: tuple[int, int]) -> None:
         super().place(size)
@@ -84,6 +88,8 @@ class CountingStage(ZoneStage):
         if self._counter is None or box != self._box:
             events += self.interrupt()
             self._counter, self._box = self._new_counter(box, size), box
+        if self._counted is None and self._is_camera:
+            self._resume(self._counter)
         self._size = size
         self._counter.inspect = partial(self._inspect, snapshot, pinned.started) if snapshot.inspectors else None
         self._pinned = replace(pinned, frame=replace(pinned.frame, picture=b""))
@@ -110,20 +116,34 @@ class CountingStage(ZoneStage):
         classify = partial(self._classify, self._pinned, [])
         snapshot = self._pinned.snapshot
         self._counter.inspect = partial(self._inspect, snapshot, perf_counter()) if snapshot.inspectors else None
-        return self._events(self._counter.finish(classify, _empty(snapshot)), snapshot)
+        events = self._events(self._counter.finish(classify, _empty(snapshot)), snapshot)
+        self._counted = None
+        return events
+
+    def _resume(self, counter: Counter) -> None:
+        """Tell the counter what was counted before the camera was lost, its zones changed, or the last run ended."""
+        before = self._totals.in_view(self.name)
+        self._counted = [one.shifted(-np.array(self._box[:2])) for one in before.things]
+        counter.resume(self._counted, max(0, time() - before.seen))
+
+    def _store_counted(self) -> None:
+        if self._counter and self._counted is not None and (counted := list(self._counter.counted)) != self._counted:
+            age = perf_counter() - self._pinned.frame.captured if self._pinned else 0
+            self._counted, things = counted, [one.shifted(np.array(self._box[:2])) for one in counted]
+            self._totals.set_in_view(self.name, InView(things=things, seen=time() - age))
 
     def _new_counter(self, box: Box, size: tuple[int, int]) -> Counter:
         if self.zone.items == "one":
             return OneItem(self._ids)
         return ManyItems(Line(*np.multiply(self.line, size * 2) - box[:2] * 2) if self.line else None, self._ids)
 
-    def _detect(self, snapshot: Snapshot, picture: np.ndarray, time: float) -> tuple[list[FoundObject], int]:
+    def _detect(self, snapshot: Snapshot, picture: np.ndarray, seconds: float) -> tuple[list[FoundObject], int]:
         """Return a taught detector's objects, and the passes that they took. A still picture keeps its objects."""
         gate = self._selector.gate
         if (
             gate
             and not snapshot.inspectors
-            and gate.unchanged(picture, time)
+            and gate.unchanged(picture, seconds)
             and self._found
             and self._found[0] is snapshot
         ):
@@ -157,6 +177,7 @@ class CountingStage(ZoneStage):
         return replace(best, passes=passes)
 
     def _events(self, step: Step, snapshot: Snapshot) -> list[Event]:
+        self._store_counted()
         items = [self._item_event(item) for item in step.items if item.label not in snapshot.empty_labels]
         for item in items:
             was_due = item.defects is not None and item.uninspected != "class"

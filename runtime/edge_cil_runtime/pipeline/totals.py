@@ -2,12 +2,15 @@
 
 import threading
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
 from edge_cil_runtime.events import Event, TotalsEvent, timestamp
+from edge_cil_runtime.items.counted import Counted
 from edge_cil_runtime.model.files import Damaged, write_atomically
+from edge_cil_runtime.results import Result
 from edge_cil_runtime.sinks.base import Sink
 
 
@@ -17,10 +20,18 @@ class _Count(BaseModel):
     count: NonNegativeInt
 
 
+class InView(BaseModel):
+    """The counted things that may still be in view, with their boxes in the frame's pixels."""
+
+    things: list[Counted] = []
+    seen: float = 0.0  # as a Unix time
+
+
 class _Stored(BaseModel):
     since: str
     counts: list[_Count]
     verdicts: dict[str, NonNegativeInt] = {}
+    in_view: InView = InView()
 
 
 _FILE = TypeAdapter(dict[str, _Stored])  # by zone; "" is a camera without zones
@@ -36,6 +47,8 @@ class Totals:
         self._counts: dict[str, Counter[tuple[str | None, str | None]]] = {}  # by label and direction
         self._verdicts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._since: dict[str, str] = {}
+        self._in_view: defaultdict[str, InView] = defaultdict(InView)
+        self.changes = 0  # it grows with each one
 
     def count_in(self, zones: list[str | None]) -> None:
         """A zone that has counted before goes on from its totals."""
@@ -49,6 +62,16 @@ class Totals:
         with self._lock:
             self._verdicts[zone or ""].update(filter(None, [verdict]))
             self._counts[zone or ""][label, direction] += 1
+            self.changes += 1
+
+    def in_view(self, zone: str | None) -> InView:
+        with self._lock:
+            return self._in_view[zone or ""]
+
+    def set_in_view(self, zone: str | None, in_view: InView) -> None:
+        with self._lock:
+            self._in_view[zone or ""] = in_view
+            self.changes += 1
 
     def reset(self, zone: str | None) -> TotalsEvent:
         """Return the totals as they were, so that no item falls between reading and resetting them."""
@@ -56,6 +79,7 @@ class Totals:
             before = self.of(zone)
             self._verdicts.pop(zone or "", None)
             self._counts[zone or ""], self._since[zone or ""] = Counter(), timestamp()
+            self.changes += 1
         return before
 
     def of(self, zone: str | None = None) -> TotalsEvent:
@@ -74,6 +98,7 @@ class Totals:
             for zone, one in stored.items():
                 self._counts[zone] = Counter({(row.label, row.direction): row.count for row in one.counts})
                 self._since[zone], self._verdicts[zone] = one.since, Counter(one.verdicts)
+                self._in_view[zone] = one.in_view
 
     def to_json(self) -> bytes:
         with self._lock:
@@ -81,6 +106,7 @@ class Totals:
                 zone: _Stored(
                     since=self._since[zone],
                     verdicts=self._verdicts[zone],
+                    in_view=self._in_view[zone],
                     counts=[_Count(label=label, direction=way, count=n) for (label, way), n in counts.items()],
                 )
                 for zone, counts in self._counts.items()
@@ -93,13 +119,18 @@ class TotalsFile(Sink):
 
     def __init__(self, totals: Totals, path: Path) -> None:
         totals.load(path)
-        self._totals, self._path, self._written = totals, path, totals.to_json()
+        self._totals, self._path, self._written = totals, path, totals.changes
+
+    def on_frame(self, results: Sequence[Result]) -> None:
+        self._write()
 
     def on_event(self, event: Event) -> None:
-        if event.kind in ("item", "totals"):
-            self.close()
+        self._write()
 
     def close(self) -> None:
-        if (content := self._totals.to_json()) != self._written:
-            write_atomically(self._path, content)
-            self._written = content
+        self._write()
+
+    def _write(self) -> None:
+        if (changes := self._totals.changes) != self._written:
+            write_atomically(self._path, self._totals.to_json())
+            self._written = changes

@@ -1,15 +1,19 @@
 """What a pipeline asks of an output, and a wrapper that keeps a slow one from holding up frames."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from math import inf
 from queue import SimpleQueue
+from time import monotonic
 from typing import Any
 
 from edge_cil_runtime.events import Emit, Event
 from edge_cil_runtime.results import Result
 
 CLOSE_WAIT = 5.0  # seconds for which a stalled sink may hold up the end of a live run
+RECOVERED = 60.0  # seconds without a failure, after which a new one is reported again
 
 
 class Sink:
@@ -49,8 +53,9 @@ class Shared(Sink):
 class Background(Sink):
     """Runs a sink on a thread of its own.
 
-    Behind a live source, it drops results beyond its backlog and keeps going after an error. Behind a file, it makes
-    the pipeline wait, and stops it at the first error.
+    Behind a live source, it drops results beyond its backlog and keeps going after an error. Events cannot be made
+    again, so those that failed are offered again. Behind a file, it makes the pipeline wait, and stops it at the first
+    error.
     """
 
     def __init__(self, sink: Sink, live: bool, backlog: int, emit: Emit = lambda _: None) -> None:
@@ -59,7 +64,8 @@ class Background(Sink):
         self._items: SimpleQueue[Sequence[Result] | Event | None] = SimpleQueue()
         self._room = threading.Semaphore(backlog)
         self._error: Exception | None = None
-        self._dropping = False
+        self._failed_events: deque[Event] = deque(maxlen=backlog if live else 0)
+        self._last_failure, self._dropping = -inf, False
         self._thread = threading.Thread(target=self._drain, name=type(sink).__name__, daemon=True)
         self._thread.start()
 
@@ -85,17 +91,25 @@ class Background(Sink):
 
     def _drain(self) -> None:
         while item := self._items.get():
-            if isinstance(item, Event):
-                self._guarded(self._sink.on_event, item)
-            else:
-                self._guarded(self._sink.on_frame, item)
+            self._offer_again()
+            if not isinstance(item, Event):
+                self._succeeds(self._sink.on_frame, item)
                 self._room.release()
-        self._guarded(self._sink.close)
+            elif not self._succeeds(self._sink.on_event, item):
+                self._failed_events.append(item)
+        self._offer_again()
+        self._succeeds(self._sink.close)
 
-    def _guarded(self, call: Callable[..., None], *arguments: Any) -> None:
+    def _offer_again(self) -> None:
+        while self._failed_events and self._succeeds(self._sink.on_event, self._failed_events[0]):
+            self._failed_events.popleft()
+
+    def _succeeds(self, call: Callable[..., None], *arguments: Any) -> bool:
         try:
             call(*arguments)
         except Exception as error:  # the pipeline's thread raises it, at the latest when it closes this sink
-            first, self._error = self._error is None, error
-            if first and self._live:
+            before, self._last_failure, self._error = self._last_failure, monotonic(), error
+            if self._live and self._last_failure - before > RECOVERED:
                 self._emit(Event("sink_failed", str(error)))
+            return False
+        return True

@@ -68,9 +68,11 @@ class JsonLines(Lines):
             self._early_events.append(event)
 
     def _write_early_events(self) -> None:
-        early, self._early_events = self._early_events or [], None
-        for event in early:
-            self.on_event(event)
+        """After a failure, those that are left still wait."""
+        while self._early_events:
+            self.write(json.dumps(self._early_events[0].to_dict()))
+            del self._early_events[0]
+        self._early_events = None
 
 
 class Labels(Lines):

@@ -3,21 +3,27 @@
 import base64
 import http.client
 import json
+import logging
 import threading
 from collections import deque
 from contextlib import closing
+from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.events import FINDINGS, Emit, Event
 from edge_cil_runtime.sinks.base import Sink
+from edge_cil_runtime.sinks.outbox import Message, Outbox
+
+log = logging.getLogger("edge_cil")
 
 SENT = (*FINDINGS, "camera_lost", "camera_back")
 MAX_QUEUED = 10_000  # events kept for a receiver that is away
 TIMEOUT = 10.0  # seconds for an answer
 FIRST_RETRY, LONGEST_RETRY = 0.25, 4.0  # seconds
 CLOSE_WAIT = 10.0  # the end of a run waits this long for each further event to be taken
-TRY_AGAIN = (408, 425, 429)  # and every status from 500
+SAVE_INTERVAL = 0.5  # seconds between updates of the outbox
+TRY_AGAIN = (401, 403, 408, 425, 429)  # and every status from 500; these say nothing against the event itself
 CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
 
 
@@ -49,12 +55,15 @@ class Receiver:
 class Webhook(Sink):
     """Posts on a thread of its own, so a receiver that is slow or away never holds up a frame."""
 
-    def __init__(self, url: str, emit: Emit) -> None:
-        self._receiver, self._emit = Receiver(url), emit
-        self._waiting: deque[tuple[str, bytes]] = deque()  # the first is being sent
-        self._changed = threading.Condition()
+    def __init__(self, url: str, emit: Emit, outbox: Path | None = None) -> None:
+        """The events that wait are also kept in the file `outbox`, and those of an earlier run are sent first."""
+        self._receiver, self._emit, self._outbox = Receiver(url), emit, outbox and Outbox(outbox)
+        self._waiting: deque[Message] = deque(self._outbox.read() if self._outbox else ())  # the first is being sent
+        self._changed, self._saving = threading.Condition(), threading.Lock()
         self._closed, self._lost, self._trouble = False, 0, ""
         threading.Thread(target=self._run, name="webhook", daemon=True).start()
+        if outbox:
+            threading.Thread(target=self._keep_saving, name="outbox", daemon=True).start()
 
     def on_event(self, event: Event) -> None:
         if event.kind not in SENT:
@@ -69,11 +78,28 @@ class Webhook(Sink):
         with self._changed:
             while self._waiting and self._changed.wait(CLOSE_WAIT):
                 pass
-            self._closed, lost = True, self._lost + len(self._waiting)
+            self._closed = True
             self._changed.notify_all()
-        if lost:
+        saved, unsent = self._save(), len(self._waiting)
+        if saved and unsent:
+            log.warning("%s did not take %d of the events; the next run sends them", self._receiver.name, unsent)
+        if lost := self._lost + (0 if saved else unsent):
             cause = f" ({self._trouble})" if self._trouble else ""
             raise EdgeCilError(f"{self._receiver.name} did not take {lost} of the events{cause}")
+
+    def _save(self) -> bool:
+        with self._saving:
+            with self._changed:
+                waiting = list(self._waiting)
+            return bool(self._outbox and self._outbox.save(waiting))
+
+    def _keep_saving(self) -> None:
+        """This has its own thread, because a post may hang. A receiver that keeps up causes almost no writes."""
+        while True:
+            with self._changed:
+                if self._changed.wait_for(lambda: self._closed, SAVE_INTERVAL):
+                    return
+            self._save()
 
     def _run(self) -> None:
         retry = FIRST_RETRY

@@ -35,6 +35,16 @@ def drawn(ground, things=(), travel=0, light=1.0):
     return (picture * np.float32(light)).clip(0, 255).astype(np.uint8)
 
 
+ROUGH = texture()
+
+
+def belt(colours, travels, light=lambda index: 1.0, ground=ROUGH, first=-30):
+    """Things 35 px apart on two lanes, on a belt that has moved by each of `travels`."""
+    for index, travel in enumerate(travels):
+        things = [(first + travel - 35 * n, 35 + 50 * (n % 2), 12, colour) for n, colour in enumerate(colours)]
+        yield drawn(ground, things, travel, light(index))
+
+
 def steps(counter, frames, fps, empty=None):
     results = [counter.update(frame, index / fps, by_colour, empty) for index, frame in enumerate(frames)]
     return [*results, counter.finish(by_colour, empty)]

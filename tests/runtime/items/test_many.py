@@ -12,19 +12,12 @@ from edge_cil_runtime.found import FoundObject
 from edge_cil_runtime.items.item import MAX_OBJECTS
 from edge_cil_runtime.items.line import Crossings, Line
 from edge_cil_runtime.items.many import ManyItems
-from tests.runtime.items.scenes import FOREIGN, HEIGHT, WIDTH, by_colour, drawn, items, labels, steps, texture
+from tests.runtime.items.scenes import FOREIGN, HEIGHT, WIDTH, belt, by_colour, drawn, items, labels, steps, texture
 from tools.item_videos import Belt, Scene, read_video, write_video
 
 MIDDLE = Line(WIDTH / 2, 0, WIDTH / 2, HEIGHT)
 GROUND = texture()
 RED = drawn(GROUND, [(0, 0, 300, "red")])
-
-
-def belt(colours, travels, light=lambda index: 1.0, ground=GROUND, first=-30):
-    """Things 35 px apart on two lanes, on a belt that has moved by each of `travels`."""
-    for index, travel in enumerate(travels):
-        things = [(first + travel - 35 * n, 35 + 50 * (n % 2), 12, colour) for n, colour in enumerate(colours)]
-        yield drawn(ground, things, travel, light(index))
 
 
 def detected(counter, boxes_by_frame, fps):
@@ -122,7 +115,7 @@ def test_a_belt_is_counted_through_h264(tmp_path):
     scene = Scene(3, fps=4, size=(320, 240), count=8, speed=0.4, heading=90, exposure=True, shadows=True, rails=True)
     truth = Belt(scene, photos, GROUND)
     write_video(tmp_path / "belt.mp4", truth.frames(), scene)
-    counted = items(ManyItems(Line(*truth.line)), (frame for _, frame in read_video(tmp_path / "belt.mp4")), scene.fps)
+    counted = items(ManyItems(Line(*truth.line)), read_video(tmp_path / "belt.mp4"), scene.fps)
     score = truth.score([(item.views[0].time, item.box) for item in counted], with_line=True)
     assert score == {"things": 8, "once": 8, "missed": 0, "extra": 0}
     assert {item.direction for item in counted} == {"down"}

@@ -48,6 +48,12 @@ def test_a_hand_that_comes_back_makes_no_second_item():
     assert labels(OneItem(), frames, 3) == ["red"]
 
 
+@pytest.mark.parametrize("empty", [None, "empty"])
+def test_a_swap_with_no_empty_scene_is_a_new_item_but_each_class_counts_once(empty):
+    frames = [drawn(GROUND, [(80, 60, 30, one)]) for one in ("red", "blue", FOREIGN, "red") for _ in range(4)]
+    assert labels(OneItem(), [EMPTY, *frames], 3, empty) == ["red", "blue"]
+
+
 def test_a_leaf_that_stays_behind_does_not_hide_the_next_thing():
     leaf = [(20, 20, 7, FOREIGN)]
     after = [drawn(GROUND, [*leaf, (80, 60, 30, "blue")])] * 3

@@ -72,6 +72,23 @@ def test_two_like_things_on_a_scale_are_two_items_and_a_lost_camera_adds_none(re
         assert [item.label for item in model.stream(source, items="one").items()] == ["gear", "gear", "fuse"]
 
 
+def test_what_stays_in_view_through_a_lost_camera_and_a_restart_counts_once(tmp_path, real):
+    def watch(*parts):
+        frames = [item for part in parts for item in (*played(part, 7.5).read(None), Event("camera_lost", ""))]
+        stream = model.stream(
+            replace(played([], kind="camera"), read=lambda _: iter(frames)), items="many", adapt="off"
+        )
+        stream.live = False  # so that no frame is dropped
+        run(stream, totals=tmp_path / "totals.json")
+        return stream.totals.of()
+
+    pictures = crowded_pictures()
+    with edge_cil.load(real) as model:
+        before = watch(pictures[:20], pictures[19:20] * 5 + pictures[20:24])
+        after = watch(pictures[23:24] * 5 + pictures[24:])
+    assert before.counts and (after.counts, after.unknown) == (COUNTS, 1)
+
+
 def test_a_taught_detector_finds_a_photos_objects_and_counts_a_videos(tmp_path, model, caplog):
     picture = np.asarray(open_image(scene(3).image))
     Image.fromarray(picture).save(tmp_path / "tray.png")

@@ -38,6 +38,28 @@ def test_a_receiver_that_stays_away_costs_a_bounded_queue_and_an_error_at_the_en
     assert {notice.kind for notice in notices} == {"sink_behind", "webhook_lost"}
 
 
+def test_events_that_wait_outlast_a_kill_and_a_stop(tmp_path, monkeypatch):
+    monkeypatch.setattr(webhook, "CLOSE_WAIT", 0.05)
+    monkeypatch.setattr(webhook, "SAVE_INTERVAL", 0.01)
+    outbox, after_kill = tmp_path / "outbox", tmp_path / "copy"
+    with WebhookReceiver([401] * 1000) as away:
+        sink = Webhook(away.url, print, outbox)
+        for count, message in enumerate("ab", 1):
+            sink.on_event(Event("camera_lost", message))
+            until(lambda count=count: outbox.exists() and outbox.read_text().count("\n") == count)
+        after_kill.write_text(outbox.read_text() + '{"event": "ite')
+        sink.on_event(Event("camera_lost", "c"))
+        sink.close()
+    for path, expected in ((after_kill, "abd"), (outbox, "abcd")):
+        with WebhookReceiver() as receiver:
+            sink = Webhook(receiver.url, print, path)
+            sink.on_event(Event("camera_lost", "d"))
+            until(lambda: len(receiver.requests) == len(expected))  # noqa: B023
+            monkeypatch.setattr(webhook, "CLOSE_WAIT", 90)
+            sink.close()
+        assert [record["message"] for record in receiver.records()] == list(expected) and not path.exists()
+
+
 @pytest.mark.parametrize("url", ["hub/s3cret", "ftp://hub/s3cret", "http://", "http://hub:x/s3cret", "http://a b/"])
 def test_a_bad_url_is_refused(url):
     with pytest.raises(EdgeCilError, match=r"must be http\[s\]") as error:
