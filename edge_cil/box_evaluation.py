@@ -66,8 +66,7 @@ def evaluate_boxes(model: Model, photos: Sequence[BoxedPhoto]) -> dict[str, Any]
         log.warning("the model lacks %s, whose average precision is therefore 0", name_some(lacking))
     report = score_boxes(found, truths)
     report["classes"] = {(spellings | known)[key]: one for key, one in report["classes"].items()}
-    encoder = model.snapshot.encoder
-    return report | {"unreadable": unreadable, "backend": encoder.name, "precision": encoder.precision}
+    return report | {"unreadable": unreadable}
 
 
 def score_boxes(found: Sequence[Sequence[FoundObject]], truths: Sequence[Truth]) -> dict[str, Any]:
@@ -101,7 +100,7 @@ def average_precision(hits: Sequence[bool], boxes: int) -> float:
 
 
 def _guesses(found: FoundObject) -> list[FoundObject]:
-    """Give a box under each of its likeliest names, as trained detectors do when they are benchmarked."""
+    """Repeat a box with each of its likeliest labels, as trained detectors do when they are benchmarked."""
     if not (answer := found.answer):
         return [found] * bool(found.label)
     best = np.argsort(-answer.probabilities, kind="stable")[:GUESSES]

@@ -45,11 +45,20 @@ def evaluate(
 ) -> dict[str, Any]:
     settings = EvalSettings(**options)
     if not isinstance(data, str | os.PathLike):
-        return _evaluate_boxes(model, data, settings)
-    if model.refresh().inspectors and (parts := read_parts(data)):
-        return _evaluate_parts(model, parts, settings)
-    if boxed := read_boxes(data, "test"):
-        return _evaluate_boxes(model, boxed, settings)
+        report = _evaluate_boxes(model, data, settings)
+    elif model.refresh().inspectors and (parts := read_parts(data)):
+        report = _evaluate_parts(model, parts, settings)
+    elif boxed := read_boxes(data, "test"):
+        report = _evaluate_boxes(model, boxed, settings)
+    else:
+        report = _evaluate_classes(model, data, settings, plastic)
+    encoder = model.snapshot.encoder
+    return report | {"backend": encoder.name, "precision": encoder.precision}
+
+
+def _evaluate_classes(
+    model: StreamingModel, data: str | os.PathLike[str], settings: EvalSettings, plastic: PlasticSettings | None
+) -> dict[str, Any]:
     images = [(path, name) for name, paths in read_dataset(data, "test").items() for path in paths]
     unreadable = _find_unreadable([path for path, _ in images], model.classifier.manifest.network.preprocessing)
     if not (images := [(path, name) for path, name in images if path not in unreadable]):
@@ -78,14 +87,13 @@ def evaluate(
         answered = score(list(answers.values()), [images[index or 0][1] for index in answers], model.classifier.names)
         accuracy = None if report["accuracy"] is None else answered["scored"]["accuracy"]
         report |= {"dropped": len(images) - len(answers), "accuracy_answered": accuracy}
-    backend = model.snapshot.encoder
-    return report | cost(list(answers.values())) | {"backend": backend.name, "precision": backend.precision}
+    return report | cost(list(answers.values()))
 
 
 def _evaluate_parts(model: StreamingModel, parts: Sequence[Part], settings: EvalSettings) -> dict[str, Any]:
     _refuse_stream_options(settings, "good and defective parts")
-    (report, results), backend = evaluate_parts(model, parts), model.snapshot.encoder
-    return report | cost(results) | {"backend": backend.name, "precision": backend.precision}
+    report, results = evaluate_parts(model, parts)
+    return report | cost(results)
 
 
 def _refuse_stream_options(settings: EvalSettings, data: str) -> None:

@@ -1,10 +1,8 @@
 """`teach`: learn from photos or from a few seconds of camera, and create the model if there is none."""
 
 import logging
-import math
 import os
 import tempfile
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import astuple
@@ -13,37 +11,31 @@ from typing import Any
 
 from edge_cil.box_training import box_options
 from edge_cil.data.boxes import boxes_beside, read_boxes
-from edge_cil_runtime.classify.preprocess import crop, enough_side, picture_size, to_pixels
+from edge_cil.filming import film
 from edge_cil_runtime.errors import EdgeCilError, require
-from edge_cil_runtime.images import ImageLike, expand_folders, is_image_name, open_image
+from edge_cil_runtime.images import ImageLike, expand_folders, is_image_name
 from edge_cil_runtime.loaded import Model
-from edge_cil_runtime.model.kept import shrink
-from edge_cil_runtime.model.manifest import Network, Preprocessing
+from edge_cil_runtime.model.manifest import Network
 from edge_cil_runtime.model.names import clean_name, name_key
-from edge_cil_runtime.model.origins import View
 from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.pipeline.regions import kept_region
 from edge_cil_runtime.settings import LoadSettings, StreamSettings
-from edge_cil_runtime.sources.frames import Frame, Region, Roi, Source
+from edge_cil_runtime.sources.frames import Roi
 from edge_cil_runtime.sources.opening import open_source
 from edge_cil_runtime.teach.boxed import BoxedPhoto, check_photos, of_class
-from edge_cil_runtime.teach.burst import best_frames
 from edge_cil_runtime.teach.draft import check_reject_rate
-from edge_cil_runtime.teach.inspected import detailed
-from edge_cil_runtime.teach.intake import NamedImage, decode_photos
+from edge_cil_runtime.teach.grades import refuse_mixed_grades
+from edge_cil_runtime.teach.intake import decode_photos
 from edge_cil_runtime.teach.report import TeachReport
 
 log = logging.getLogger("edge_cil")
 
-BURST = 100  # the number of frames to choose from, however long the filming takes
-DETAILED_BURST = 32  # the same for an inspected class, whose frames are held at up to their full size
 INSPECTION_BACKBONE = {
     "backbone": "vit_small_patch14_dinov2.lvd142m",
     "size": 168,
     "depth": 10,
     "patch_blocks": "4,7,10",
 }
-CAMERA_GRACE = 5.0  # seconds to wait beyond the filming time for a camera that has stopped
 
 
 def teach(
@@ -56,6 +48,7 @@ def teach(
     dry_run: bool,
     loading: LoadSettings,
     creating: Mapping[str, Any],
+    *,
     keep_photos: bool | None = None,
     reject_rate: float | None = None,
     empty: bool | None = None,
@@ -63,6 +56,7 @@ def teach(
     inspect: bool | None = None,
     defective: bool = False,
 ) -> TeachReport:
+    """`creating` holds the backbone and size of a new model. `Model.teach` describes the keywords."""
     clean_name(name)
     check_reject_rate(reject_rate)
     paths = [os.fspath(photo) for photo in photos if isinstance(photo, str | os.PathLike)]
@@ -81,6 +75,7 @@ def teach(
                 check_photos(boxed)
                 creating = box_options(creating)
             elif inspect:
+                refuse_mixed_grades(images)
                 creating = inspection_options(creating)
             trainer = _trainer(
                 folder, creating, f"{store.folder} is not a model, and to create one", False if dry_run else keep_photos
@@ -90,14 +85,14 @@ def teach(
             log.info("%s is a new model", "this" if dry_run else folder)
             trainer.create()
         elif not creating.items() <= _settings_of(store.manifest().network).items():
-            _trainer(folder, creating, f"{folder} has its backbone, and to compare another")  # refuses another
+            _trainer(folder, creating, f"{folder} has its backbone, and to compare another")  # it refuses a change
         model = stack.enter_context(Model(folder, loading))
         if source:
             if not roi and (region := kept_region(store, source)):
                 roi = astuple(region)
             entry = model.editor.read().find(name)
             in_detail = bool(entry and "inspect" in entry.marks) if inspect is None else inspect
-            (images, view), roi = _film(source, seconds, roi, model.snapshot.preprocessing, in_detail), None
+            (images, view), roi = film(source, seconds, roi, model.snapshot.preprocessing, in_detail), None
         return model.teach(
             name,
             images,
@@ -150,31 +145,3 @@ def _trainer(folder: str, creating: Mapping[str, Any], purpose: str, keep_photos
     except EdgeCilError as error:
         raise EdgeCilError(f"{purpose} {error}") from error
     return training.Trainer(folder, creating, keep_photos=keep_photos)
-
-
-def _film(
-    source: Source, seconds: float, roi: Roi | None, preprocessing: Preprocessing, in_detail: bool
-) -> tuple[list[NamedImage], View | None]:
-    log.info("filming for %g seconds: turn and move the object", seconds)
-    stop, burst, due, region = threading.Event(), [], -math.inf, None
-    timer = threading.Timer(seconds + CAMERA_GRACE, stop.set)
-    if source.kind == "camera":
-        timer.start()
-    try:
-        for frame in source.read(stop):
-            if not isinstance(frame, Frame):
-                log.warning("%s", frame.message)
-            elif frame.time > seconds:
-                break
-            elif frame.time >= due:
-                region = Region.of(roi, picture_size(frame.picture)) if roi else None
-                image = open_image(crop(frame.picture, region))
-                burst.append(detailed(image) if in_detail else shrink(image, enough_side(preprocessing)))
-                due = frame.time + seconds / (DETAILED_BURST if in_detail else BURST)
-    finally:
-        timer.cancel()
-        stop.set()
-    if not burst:
-        raise EdgeCilError(f"{source.name} gave no picture")
-    chosen = best_frames([to_pixels(image, preprocessing) for image in burst])
-    return [NamedImage(burst[index], source.name) for index in chosen], View.of(region) if region else None

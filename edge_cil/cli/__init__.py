@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from edge_cil.cli import answering, building, demo, inspecting, research, running, syncing, teaching
+from edge_cil.cli import answering, building, demo, editing, inspecting, research, running, syncing, teaching
 from edge_cil_runtime.errors import EdgeCilError
 
 
@@ -52,7 +52,7 @@ def main() -> None:
     log.setLevel(logging.INFO)
 
 
-for module in (building, answering, running, teaching, syncing, inspecting, research, demo):
+for module in (building, answering, running, teaching, editing, syncing, inspecting, research, demo):
     for command in vars(module).values():
         if isinstance(command, click.Command):
             main.add_command(command)

@@ -7,8 +7,17 @@ from typing import Any
 import click
 
 import edge_cil
-from edge_cil.cli.options import json_option, model_argument, print_json, print_table, settings_options
-from edge_cil.cli.teaching import keep_photos_option, reject_rate_option, restore_option, with_photos_option
+from edge_cil.cli.options import (
+    json_option,
+    keep_photos_option,
+    model_argument,
+    print_json,
+    print_table,
+    reject_rate_option,
+    restore_option,
+    settings_options,
+    with_photos_option,
+)
 from edge_cil.training.settings import TrainSettings
 from edge_cil_export.settings import ExportSettings
 

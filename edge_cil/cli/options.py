@@ -8,12 +8,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
 from functools import wraps
-from typing import Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 import click
 from click.core import ParameterSource
 
-from edge_cil_runtime.settings import LoadSettings, PlasticSettings, Settings, plain_type
+from edge_cil_runtime.settings import DEFAULT_REJECT_RATE, LoadSettings, PlasticSettings, Settings, plain_type
+
+if TYPE_CHECKING:
+    from edge_cil_runtime.teach.editor import Editor
 
 Command = Callable[..., None]
 
@@ -21,23 +24,23 @@ model_argument = click.argument("model", type=click.Path())
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-class _Unsplit(click.types.StringParamType):
+class _UnsplitText(click.types.StringParamType):
     envvar_list_splitter = "\n"  # by default, a repeatable option's variable is split at the spaces in a password
 
 
 # Extra arguments for some options. Secrets may come from the environment, so that `ps` does not show them.
-PARTICULARS: dict[str, dict[str, Any]] = {
+CLICK_ARGUMENTS: dict[str, dict[str, Any]] = {
     "web": {"is_flag": False, "flag_value": "8080", "metavar": "[[HOST:]PORT]"},
     "token": {"envvar": "EDGE_CIL_TOKEN", "show_envvar": True},
-    "mqtt": {"envvar": "EDGE_CIL_MQTT", "show_envvar": True, "metavar": "URL", "type": _Unsplit()},
-    "sync": {"envvar": "EDGE_CIL_SYNC", "show_envvar": True, "metavar": "URL", "type": _Unsplit()},
-    "webhook": {"envvar": "EDGE_CIL_WEBHOOK", "show_envvar": True, "metavar": "URL", "type": _Unsplit()},
+    "mqtt": {"envvar": "EDGE_CIL_MQTT", "show_envvar": True, "metavar": "URL", "type": _UnsplitText()},
+    "sync": {"envvar": "EDGE_CIL_SYNC", "show_envvar": True, "metavar": "URL", "type": _UnsplitText()},
+    "webhook": {"envvar": "EDGE_CIL_WEBHOOK", "show_envvar": True, "metavar": "URL", "type": _UnsplitText()},
     "dwell": {"metavar": "SECONDS"},
     "totals": {"metavar": "FILE"},
     "save-items": {"metavar": "FOLDER"},
     "mqtt-ca": {"metavar": "FILE"},
 }
-# A second one of these would be silently lost.
+# These options refuse to be given twice, because click would silently drop the first value.
 OUTPUTS = ("jsonl", "save-video", "save-uncertain", "save-items", "totals", "webhook", "web", "mqtt", "sync")
 
 
@@ -63,7 +66,7 @@ def settings_options(
             elif least is not None:
                 kind = (click.IntRange if kind is int else click.FloatRange)(least, most)
             flag = f"--{name}/--no-{name}" if kind is bool else f"--{name}"
-            details = {"type": kind, "help": spec.metadata["help"], **PARTICULARS.get(name, {})}
+            details = {"type": kind, "help": spec.metadata["help"], **CLICK_ARGUMENTS.get(name, {})}
             if name in OUTPUTS:
                 details |= {"multiple": True, "callback": lambda _, parameter, values: _single(parameter, values)}
             click.option(flag, default=spec.default, show_default=True, **details)(gather)
@@ -158,6 +161,29 @@ camera_option = click.option(
     metavar="[0|/dev/video2|csi:0]",
     help="The camera to open. With no value, it is the first one. For a size and rate, write 0:1920x1080@30.",
 )
+keep_photos_option = click.option(
+    "--keep-photos/--no-keep-photos",
+    default=None,
+    help="Whether the model keeps a small copy of each photo from now on.  [default: as before; a new model does]",
+)
+reject_rate_option = click.option(
+    "--reject-rate",
+    type=float,
+    metavar="FRACTION",
+    help=f"The fraction of known things to call unknown, and of good parts to reject.  "
+    f"[default: as before; at first {DEFAULT_REJECT_RATE}]",
+)
+restore_option = click.option(
+    "--restore", is_flag=True, help="Also add photos and classes that were forgotten or moved."
+)
+with_photos_option = click.option("--with-photos", is_flag=True, help="Include the kept photos.")
+
+
+def editing(model: str) -> "Editor":
+    """Open an editor for the rest of the command."""
+    from edge_cil_runtime.loaded import open_editor
+
+    return click.get_current_context().with_resource(open_editor(model))
 
 
 def print_json(value: object) -> None:

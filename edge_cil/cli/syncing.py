@@ -4,8 +4,7 @@ from dataclasses import asdict
 
 import click
 
-from edge_cil.cli.options import json_option, model_argument, print_json
-from edge_cil.cli.teaching import editing, restore_option, with_photos_option
+from edge_cil.cli.options import editing, json_option, model_argument, print_json, restore_option, with_photos_option
 
 
 @click.command()

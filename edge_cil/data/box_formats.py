@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from edge_cil.data.files import read_bytes, read_lines
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.limits import MAX_TABLE_BYTES
 from edge_cil_runtime.teach.boxed import BoxedPhoto
 
 log = logging.getLogger("edge_cil")
@@ -19,23 +19,6 @@ FindImage = Callable[..., Path]  # takes the names that a photo may have, the li
 Boxes = list[tuple[str, Sequence[float]]]
 
 VOC_SIDES = ("xmin", "ymin", "xmax", "ymax")
-
-
-def read_bytes(path: Path) -> bytes:
-    try:
-        if path.stat().st_size > MAX_TABLE_BYTES:
-            raise EdgeCilError(f"{path} is larger than {MAX_TABLE_BYTES // 2**20} MiB")
-        return path.read_bytes()
-    except OSError as error:
-        raise EdgeCilError(f"cannot read {path}: {error.strerror}") from error
-
-
-def read_lines(path: Path) -> list[str]:
-    content = read_bytes(path)
-    try:
-        return content.decode(json.detect_encoding(content)).splitlines()
-    except UnicodeError as error:
-        raise EdgeCilError(f"{path} is not UTF-8 text; save it as that") from error
 
 
 def read_coco(path: Path, find_image: FindImage) -> list[BoxedPhoto]:

@@ -4,7 +4,6 @@ import logging
 import operator
 import os
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
@@ -12,9 +11,10 @@ from itertools import takewhile
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from edge_cil.data.box_formats import read_bytes, read_coco, read_lines, read_voc, read_yolo
+from edge_cil.data.box_formats import read_coco, read_voc, read_yolo
+from edge_cil.data.files import file_key, read_bytes, read_lines
 from edge_cil.data.splits import CHOICES, WORDS, Split
-from edge_cil_runtime.errors import EdgeCilError, require
+from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import find_images, is_hidden, is_image_name
 from edge_cil_runtime.teach.boxed import BoxedPhoto
 
@@ -100,8 +100,8 @@ def _in_image_set(root: Path, paths: list[Path], wanted: Split) -> list[Path]:
     """VOC lists each split's photos in a text file."""
     for name in {"train": ("train", "trainval"), "test": ("test", "val")}[wanted]:
         if len(paths) > 1 and (listing := root / "ImageSets" / "Main" / f"{name}.txt").is_file():
-            stems = {_key(line.strip()) for line in read_lines(listing)}
-            return [path for path in paths if _key(path.stem) in stems]
+            stems = {file_key(line.strip()) for line in read_lines(listing)}
+            return [path for path in paths if file_key(path.stem) in stems]
     return paths
 
 
@@ -114,14 +114,10 @@ def _is_voc(path: Path) -> bool:
     return bool(re.search(rb"<annotation[\s>]", read_bytes(path).replace(b"\0", b"")))
 
 
-def _key(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
-
-
 def _index_images(folder: Path) -> dict[str, list[Path]]:
     index = defaultdict(list)
     for path in find_images(folder):
-        index[_key(path.stem)].append(path)
+        index[file_key(path.stem)].append(path)
     return index
 
 
@@ -135,11 +131,11 @@ def _find_image(annotation: Path, index: Callable[[Path], Mapping[str, list[Path
     for name in map(PureWindowsPath, filter(None, names)):
 
         def likeness(path: Path, name: PureWindowsPath = name) -> tuple[int, bool, int]:
-            same = map(operator.eq, *(map(_key, reversed(one.parts)) for one in (path, name)))
+            same = map(operator.eq, *(map(file_key, reversed(one.parts)) for one in (path, name)))
             same_split = _split_of(*path.relative_to(base).parts[:-1]) == split
             return sum(takewhile(bool, same)), same_split, -len(path.parts)
 
-        if matches := sorted(index(base).get(_key(name.stem), ()), key=likeness, reverse=True):
+        if matches := sorted(index(base).get(file_key(name.stem), ()), key=likeness, reverse=True):
             if matches[1:] and likeness(matches[0]) == likeness(matches[1]):
                 raise EdgeCilError(f"{annotation}: {str(name)!r} could be {matches[0]} or {matches[1]}")
             return matches[0]
@@ -183,7 +179,8 @@ def _read_yaml(path: Path) -> Mapping[str, Any]:
     """Return YOLO's settings, or nothing if the file holds something else."""
     if b"names" not in (content := read_bytes(path)).replace(b"\0", b""):
         return {}
-    yaml = require("yaml", "train")
+    import yaml
+
     try:
         config = yaml.load(content, yaml.BaseLoader)  # it keeps every value as text, so a class may be named "no"
     except yaml.YAMLError as error:

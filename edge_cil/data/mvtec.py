@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from edge_cil_runtime.images import JPEG_SUFFIXES, find_images, is_hidden, open_image
+from edge_cil_runtime.teach.grades import GOOD_FOLDERS
 
-GOOD = {"good", "ok", "normal"}  # the names of the folder with the good parts, in any letter case
 TEST, MASKS = "test", "ground_truth"
 
 
@@ -49,12 +49,12 @@ def _read_product(folder: Path) -> list[Part]:
     root = folder.parent if folder.name.casefold() == TEST else folder
     inside = _folders(root)
     kinds = _folders(inside.get(TEST, folder))
-    if GOOD.isdisjoint(kinds):
+    if GOOD_FOLDERS.isdisjoint(kinds):
         return []
     parts, mask_folders = [], _folders(inside.get(MASKS))
     for kind, kind_folder in kinds.items():
-        masks = _masks(mask_folders[kind]) if kind in mask_folders and kind not in GOOD else {}
-        defect = None if kind in GOOD else kind_folder.name
+        masks = _masks(mask_folders[kind]) if kind in mask_folders and kind not in GOOD_FOLDERS else {}
+        defect = None if kind in GOOD_FOLDERS else kind_folder.name
         if kind != MASKS:
             parts += [
                 Part(path, root.name, defect, masks.get(path.stem.casefold(), ())) for path in find_images(kind_folder)

@@ -5,14 +5,13 @@ import io
 import logging
 import os
 import re
-import unicodedata
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from edge_cil.data.columns import Columns, Row, find_columns, has_known_heading
+from edge_cil.data.files import file_key, read_bytes
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import SUFFIXES
-from edge_cil_runtime.limits import MAX_TABLE_BYTES
 from edge_cil_runtime.model.names import clean_name
 
 log = logging.getLogger("edge_cil")
@@ -71,10 +70,8 @@ def _label(row: Row, columns: Columns) -> str:
 
 
 def _read_rows(table: Path) -> list[Row]:
-    if table.stat().st_size > MAX_TABLE_BYTES:
-        raise EdgeCilError(f"{table} is larger than {MAX_TABLE_BYTES // 2**20} MiB")
     try:
-        text = table.read_text("utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(read_bytes(table)), "utf-8-sig").read()  # it converts every kind of line end
         # csv.Sniffer is misled by title rows. The right separator is the one that isolates most image paths.
         separator = max(",;\t|", key=lambda one: sum(_has_image(row.cells) for row in _parse(text[:50_000], one)))
         return _parse(text, separator)
@@ -129,12 +126,8 @@ class _FileFinder:
                 at /= part
                 continue
             if at not in self._listings:
-                self._listings[at] = {_fold(path.name): path for path in at.glob("*")}
-            if _fold(part) not in self._listings[at]:
+                self._listings[at] = {file_key(path.name): path for path in at.glob("*")}
+            if file_key(part) not in self._listings[at]:
                 return None
-            at = self._listings[at][_fold(part)]
+            at = self._listings[at][file_key(part)]
         return at if os.path.isfile(at) else None
-
-
-def _fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()

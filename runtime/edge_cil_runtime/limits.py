@@ -1,4 +1,4 @@
-"""Input beyond these is refused before any work is spent on it."""
+"""Limits on input. What exceeds them is refused before any work is spent on it."""
 
 MAX_PIXELS = 120_000_000
 MAX_PIXELS_BY_FORMAT = dict.fromkeys(("WEBP", "AVIF", "HEIF"), 65_000_000)  # their decoders hold several copies
@@ -11,4 +11,4 @@ MAX_KEPT_PHOTOS = 50_000  # a model learns from further photos, but does not kee
 MAX_SCENES = 200  # photos with boxes in one model; each takes 1.5 MB, and adds to the time of every fit
 MAX_BOXES = 300  # in one taught photo
 MAX_FOUND = 100  # objects in one answer of the detector; the weakest are left out
-DEFAULT_THRESHOLD = 0.5  # so is whatever the detector is less certain of than this
+DEFAULT_THRESHOLD = 0.5  # the detector leaves out objects that it is less certain of

@@ -42,7 +42,7 @@ def test_from_labelled_photos_to_counted_objects(tmp_path, backbone):
     assert json.loads(run("eval", model, data, "--json"))["classes"]["cone"]["ap50"] == 0
     assert "no box is of class 'cones'" in run("teach", model, "cones", tmp_path / "more", status=1)
     assert "added 2 photos" in run("teach", model, "cone", tmp_path / "more/0.png")
-    assert "added 2 photos, passed over 2" in run("teach", model, "cone", tmp_path / "more")
+    assert "added 2 photos, skipped 2" in run("teach", model, "cone", tmp_path / "more")
     assert "mAP50 is 100.0 on 1 images, or 100.0 with three" in run("eval", model, data)
 
     [record] = json_lines(run("predict", model, data / "test", "--json", "--save", tmp_path / "out"))

@@ -154,7 +154,7 @@ def test_a_camera_that_stops_does_not_hang_teaching(small, monkeypatch, frames):
         yield Event("camera_lost", "camera 0 gives no picture")
         assert stop.wait(60)
 
-    monkeypatch.setattr(teaching, "CAMERA_GRACE", 0)
+    monkeypatch.setattr("edge_cil.filming.CAMERA_GRACE", 0)
     monkeypatch.setattr(teaching, "open_source", lambda *_: Source("0", "camera", 30, read))
     if frames:
         assert teach(small, "pink", camera="0", seconds=0.1).added == 1

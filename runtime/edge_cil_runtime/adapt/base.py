@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import TypeVar
 
-from edge_cil_runtime.adapt.worker import Worker
+from edge_cil_runtime.adapt.jobs import JobRunner
 from edge_cil_runtime.backends import is_installed
 from edge_cil_runtime.classify.classifier import Answer
 from edge_cil_runtime.events import Emit, Event
@@ -43,8 +43,8 @@ class Adaptation:
     batch_size: int | None = None  # the number of frames that `prepare` needs at once, if it matters
     sees_crops = False  # whether its samples are the crops of objects, and not whole frames
 
-    def __init__(self, context: Context, *workers: Worker) -> None:
-        self._context, self._workers = context, workers
+    def __init__(self, context: Context, *runners: JobRunner) -> None:
+        self._context, self._runners = context, runners
         self._frozen = self._failed = self._reset_wanted = False
 
     @property
@@ -63,12 +63,12 @@ class Adaptation:
             self._reset_wanted = self._failed = False
             self._forget()
         if not self._frozen:
-            for worker in self._workers:
-                self._guarded(worker.collect)
+            for runner in self._runners:
+                self._guarded(runner.collect)
         if samples and not self._failed:
             prepared = self._guarded(lambda: self._prepare(snapshot, samples)) or samples
-        share = (perf_counter() - started) / max(1, len(samples))
-        return [replace(one, seconds=original.seconds + share) for one, original in zip(prepared, samples, strict=True)]
+        each = (perf_counter() - started) / max(1, len(samples))
+        return [replace(one, seconds=original.seconds + each) for one, original in zip(prepared, samples, strict=True)]
 
     def observe(self, snapshot: Snapshot, sample: Sample, answer: Answer) -> None:
         """Take note of a prepared sample's answer, and unless frozen, learn from it."""
@@ -84,8 +84,8 @@ class Adaptation:
         self._frozen, self._reset_wanted = False, True
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.close()
+        for runner in self._runners:
+            runner.close()
 
     def _activity(self) -> str:
         return "off"

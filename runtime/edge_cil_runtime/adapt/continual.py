@@ -9,9 +9,9 @@ import numpy as np
 
 from edge_cil_runtime.adapt.base import Adaptation, Context
 from edge_cil_runtime.adapt.drift import DriftDetector
-from edge_cil_runtime.adapt.search import EVIDENCE_FRAMES, Frame, Remedy, Search
+from edge_cil_runtime.adapt.jobs import JobRunner
+from edge_cil_runtime.adapt.search import EVIDENCE_FRAMES, KeptFrame, Remedy, Search
 from edge_cil_runtime.adapt.steps import Steps
-from edge_cil_runtime.adapt.worker import Worker
 from edge_cil_runtime.classify.classifier import Answer
 from edge_cil_runtime.classify.looks import look_of
 from edge_cil_runtime.classify.unknowns import THRESHOLD
@@ -20,7 +20,7 @@ from edge_cil_runtime.snapshot import Sample, Snapshot
 
 MEASURE_EVERY = 4  # frames, unless a drift is beginning or being corrected
 WINDOW = 8  # the measured frames that `drift` is a fraction of
-DRIFTING, OVER = 5 / WINDOW, 1 / WINDOW
+DRIFTING, OVER = 5 / WINDOW, 1 / WINDOW  # the values of `drift` at which a drift starts and ends
 CLEAN_FRAMES = 16
 MAX_AGE = 600  # frames
 # The frames from one search to the next. The last wait repeats.
@@ -38,8 +38,8 @@ class _Measured(Sample):
 
 class Continual(Adaptation):
     def __init__(self, context: Context, snapshot: Snapshot) -> None:
-        self._searcher, self._steps = Worker(context.live), Steps(context, snapshot)
-        super().__init__(context, self._searcher, self._steps.worker)
+        self._searcher, self._steps = JobRunner(context.live), Steps(context, snapshot)
+        super().__init__(context, self._searcher, self._steps.runner)
         self._snapshot, self._number = snapshot, 0
         self._remedy: Remedy | None = None
         self._forget()
@@ -53,7 +53,7 @@ class Continual(Adaptation):
         return sum(self._drifted) / WINDOW
 
     def _activity(self) -> str:
-        if self._remedy and (self._steps.worker.busy or self._steps.norms is not None):
+        if self._remedy and (self._steps.runner.busy or self._steps.norms is not None):
             return "adapting"
         return "correcting" if self._remedy and self._remedy.correction else "watching"
 
@@ -64,16 +64,16 @@ class Continual(Adaptation):
     def _end_drift(self) -> None:
         self._set_remedy(None)
         self._drifted = deque([False] * WINDOW, maxlen=WINDOW)
-        self._frames: list[Frame] = []
+        self._frames: list[KeptFrame] = []
         self._searches = self._search_due = 0
-        self._ignore_until = self._number  # frames that are on their way were prepared for the old state
+        self._ignore_until = self._number  # frames in flight were prepared for the old state
         self._searcher.abandon()
 
     def _forget_frames(self) -> None:
         """Drop whatever holds class numbers, which a new revision changes."""
         classifier = self._snapshot.classifier
         self._detector = DriftDetector(classifier.looks) if classifier.names else None
-        self._clean: deque[Frame] = deque(maxlen=CLEAN_FRAMES)
+        self._clean: deque[KeptFrame] = deque(maxlen=CLEAN_FRAMES)
         self._steps.forget_frames()
 
     def _set_remedy(self, remedy: Remedy | None) -> None:
@@ -125,7 +125,7 @@ class Continual(Adaptation):
         if self._frozen:
             return
         embedding = None if sample.remedied else answer.embedding
-        frame = Frame(sample.original.pixels, sample.statistics, sample.number, label, embedding)
+        frame = KeptFrame(sample.original.pixels, sample.statistics, sample.number, label, embedding)
         if drifted:
             self._remember(frame)
         elif known and not self._frames:
@@ -134,7 +134,7 @@ class Continual(Adaptation):
             self._steps.remember(sample.pixels, label, answer.familiarity)
         self._act()
 
-    def _remember(self, frame: Frame) -> None:
+    def _remember(self, frame: KeptFrame) -> None:
         """Keep frames evenly over a long time, so that they hold several classes even if each stays for a while."""
         frames = [*(kept for kept in self._frames if frame.number - kept.number < MAX_AGE), frame]
         if len(frames) > EVIDENCE_FRAMES[-1]:
@@ -150,7 +150,7 @@ class Continual(Adaptation):
         if self._remedy:
             self._steps.start_if_due(self._snapshot, self._frames, self._remedy.correction)
         if not self._searcher.busy:  # a search already takes its share of the camera's time
-            self._steps.worker.give_time(self._snapshot.queue.times)
+            self._steps.runner.give_time(self._snapshot.queue.times)
 
     def _start_search(self) -> None:
         assert self._detector

@@ -59,7 +59,7 @@ class DriftDetector:
         seen = properties(statistics)
         self._recent.append((label, seen - self._classes[label]))
         labels, changes = map(np.array, zip(*self._recent, strict=True))
-        # Each class counts once, because its frames may all show the same thing. The more agree, the less is chance.
+        # Each class counts once, because its frames may all show the same thing. More classes lower the tolerance.
         shared = np.array([changes[labels == one].mean(0) for one in np.unique(labels)])
         return (
             has_changed(changes[-1], self._tolerance if known else 0.0)

@@ -34,7 +34,7 @@ class TrainableNetwork:
         self.adapter = None if classifier.first_adapter is None else self.tensor(classifier.first_adapter[None])
         network, on_gpu = classifier.manifest.network, self.device.type == "cuda"
         allowed = torch.cuda.get_device_properties(self.device).total_memory / 20 if on_gpu else ACTIVATION_BYTES
-        # Each block keeps about ten times its features, in four bytes each. Most blocks have one for each 16 px.
+        # A block keeps about ten float32 copies of its features. Most blocks have a token for each 16 x 16 px.
         features = (network.preprocessing.size // 16) ** 2 * network.backbone.width
         self.micro_batch = max(1, int(allowed / (40 * network.backbone.depth * features)))
         # 0 is CUDA's lowest priority, so the engine's kernels go first.

@@ -9,8 +9,8 @@ import numpy as np
 
 from edge_cil_runtime.adapt.base import Adaptation, Context
 from edge_cil_runtime.adapt.gradients import TrainableNetwork
+from edge_cil_runtime.adapt.jobs import JobRunner
 from edge_cil_runtime.adapt.student import Student
-from edge_cil_runtime.adapt.worker import Worker
 from edge_cil_runtime.classify.classifier import Answer, Classifier
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.settings import PlasticSettings
@@ -19,8 +19,8 @@ from edge_cil_runtime.snapshot import Sample, Snapshot
 
 class _Plastic(Adaptation):
     def __init__(self, context: Context, snapshot: Snapshot, settings: PlasticSettings) -> None:
-        self._worker = Worker(context.live, low_priority=True)
-        super().__init__(context, self._worker)
+        self._runner = JobRunner(context.live, low_priority=True)
+        super().__init__(context, self._runner)
         self._settings = settings
         self._recent: deque[np.ndarray] = deque(maxlen=settings.batch)
         self._load(snapshot.classifier)
@@ -39,7 +39,7 @@ class _Plastic(Adaptation):
         return "adapting"
 
     def _forget(self) -> None:
-        self._worker.abandon()
+        self._runner.abandon()
         self._recent.clear()
         self._norms: np.ndarray | None = None
         self._reset_due = True  # left to the next step, because one may be under way
@@ -90,12 +90,12 @@ class DelayedPlastic(_Plastic):
     def _learn(self, snapshot: Snapshot, sample: Sample, answer: Answer) -> None:
         if self._frozen:
             return
-        self._worker.give_time(snapshot.queue.times)
+        self._runner.give_time(snapshot.queue.times)
         self._recent.append(sample.pixels)
-        if len(self._recent) == self._settings.batch and not self._worker.busy:
+        if len(self._recent) == self._settings.batch and not self._runner.busy:
             pictures = np.stack(self._recent)
             self._recent.clear()
-            self._worker.start(partial(self._step, pictures, snapshot.classifier), self._adopt)
+            self._runner.start(partial(self._step, pictures, snapshot.classifier), self._adopt)
 
     def _adopt(self, published: tuple[np.ndarray | None, np.ndarray | None]) -> None:
         self._norms, _ = published

@@ -21,7 +21,7 @@ SAME_PICTURE = 3.0  # grey levels; a candidate whose output is this close to ano
 
 
 @dataclass(frozen=True)
-class Frame:
+class KeptFrame:
     """A remembered frame, uncorrected."""
 
     pixels: np.ndarray
@@ -33,7 +33,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Remedy:
-    """A drift for which there is evidence, and what its frames get."""
+    """A drift for which there is evidence, and the correction for its frames."""
 
     drift: Drift
     correction: Correction | None  # None if no filter helps, in which case LayerNorm steps still may
@@ -45,12 +45,12 @@ class Candidate:
     def __init__(
         self,
         snapshot: Snapshot,
-        frames: Sequence[Frame],
+        frames: Sequence[KeptFrame],
         correction: Correction | None,
         norms: np.ndarray | None = None,
     ) -> None:
         self.correction, self._norms, self._snapshot = correction, norms, snapshot
-        # In this order, the first few frames are spread over the whole time too.
+        # Order by the golden ratio, so that any first few frames are spread over the whole time.
         self.frames = [frames[index] for index in np.argsort(np.arange(len(frames)) * 0.618 % 1)]
         unadapted = correction is None and norms is None
         self._embeddings = [frame.embedding if unadapted else None for frame in self.frames]
@@ -93,7 +93,7 @@ class Candidate:
 class Search:
     """One search over drifted frames. `clean` holds frames from before the drift, if the stream had any."""
 
-    def __init__(self, snapshot: Snapshot, frames: Sequence[Frame], clean: Sequence[Frame]) -> None:
+    def __init__(self, snapshot: Snapshot, frames: Sequence[KeptFrame], clean: Sequence[KeptFrame]) -> None:
         self._snapshot, self._frames, self._clean = snapshot, frames, clean
         self._classes = snapshot.classifier.looks.means
         self._all_classes = self._classes.mean(0)
@@ -107,7 +107,7 @@ class Search:
         return None if harmful else current
 
     def run_if_promising(self, current: Remedy | None) -> Remedy | None:
-        """Crops differ from the training photos in any light, so first see on a few whether a correction helps."""
+        """Search only if a correction helps on a few samples. Crops differ from the training photos in any light."""
         promising = current or (
             self._first.familiarity(SCREENING_FRAMES) >= PLAUSIBLE
             and self._first.beats(self._uncorrected, SCREENING_FRAMES, standard_errors=0)
@@ -159,7 +159,7 @@ class Search:
         return best
 
     def _matching(
-        self, target: np.ndarray, frames: Sequence[Frame], freedom: Freedom, colour: bool, even: bool
+        self, target: np.ndarray, frames: Sequence[KeptFrame], freedom: Freedom, colour: bool, even: bool
     ) -> Candidate:
         pictures = [frame.pixels for frame in frames]
         return self._candidate(Correction(pictures, matching_gains(pictures, target, colour, even), target, freedom))
@@ -178,5 +178,5 @@ class Search:
         return Remedy(Drift(statistics, tuple(baselines)), found.correction)
 
 
-def _mean_statistics(frames: Sequence[Frame]) -> np.ndarray:
+def _mean_statistics(frames: Sequence[KeptFrame]) -> np.ndarray:
     return np.mean([frame.statistics for frame in frames], axis=0)

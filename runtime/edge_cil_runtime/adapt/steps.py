@@ -10,8 +10,8 @@ import numpy as np
 
 from edge_cil_runtime.adapt.base import Context, obstacle_to_steps
 from edge_cil_runtime.adapt.correction import Correction
-from edge_cil_runtime.adapt.search import PLAUSIBLE, Candidate, Frame
-from edge_cil_runtime.adapt.worker import Worker
+from edge_cil_runtime.adapt.jobs import JobRunner
+from edge_cil_runtime.adapt.search import PLAUSIBLE, Candidate, KeptFrame
 from edge_cil_runtime.classify.classifier import Classifier
 from edge_cil_runtime.events import Event
 from edge_cil_runtime.snapshot import Snapshot
@@ -33,7 +33,7 @@ MAX_LOSS = 0.1  # the familiarity that adapted values may cost before they are d
 class Steps:
     def __init__(self, context: Context, snapshot: Snapshot) -> None:
         self.obstacle = obstacle_to_steps(snapshot.manifest.network.backbone)
-        self.worker = Worker(context.live, low_priority=True)
+        self.runner = JobRunner(context.live, low_priority=True)
         self._context = context
         self._network: TrainableNetwork | None = None
         self.drop()
@@ -43,7 +43,7 @@ class Steps:
 
     def drop(self) -> None:
         """Return to the stored values."""
-        self.worker.abandon()
+        self.runner.abandon()
         self.norms: np.ndarray | None = None
         self._learner: Learner | None = None
         self._taken = 0
@@ -63,9 +63,9 @@ class Steps:
             others = [item for item in self._newest.items() if item[0] != label]
             self._newest = dict([*others, (label, corrected)][-KEPT_FRAMES:])
 
-    def start_if_due(self, snapshot: Snapshot, frames: Sequence[Frame], correction: Correction | None) -> None:
+    def start_if_due(self, snapshot: Snapshot, frames: Sequence[KeptFrame], correction: Correction | None) -> None:
         """Start a step if one is due and safe. `frames` are what its values are checked on."""
-        if self.worker.busy or self._unused < BATCH or self._taken >= MAX_STEPS:
+        if self.runner.busy or self._unused < BATCH or self._taken >= MAX_STEPS:
             return
         varied = min(_effective_classes(self._labels), len(self._newest)) >= VARIED
         if varied and PLAUSIBLE <= np.mean(self._familiarities) < RECOVERED and self.possible(snapshot.classifier):
@@ -75,7 +75,7 @@ class Steps:
             )
             check = partial(Candidate, snapshot, frames, correction) if self._taken % CHECK_EVERY == 0 else None
             self._taken, self._unused = self._taken + 1, 0
-            self.worker.start(partial(self._step, self._learner, batch, snapshot.classifier, check), self._adopt)
+            self.runner.start(partial(self._step, self._learner, batch, snapshot.classifier, check), self._adopt)
 
     def network(self, classifier: Classifier) -> "TrainableNetwork":
         if self._network is None or self._network.embedding_key != classifier.manifest.embedding_key:
@@ -86,7 +86,7 @@ class Steps:
     def _step(
         self, learner: "Learner | None", batch: np.ndarray, classifier: Classifier, check: "partial[Candidate] | None"
     ) -> tuple["Learner", np.ndarray | None]:
-        """On the worker's thread. The values are None if they failed their check."""
+        """Take one step, on the job's thread. The LayerNorm values are None if they failed their check."""
         learner = learner or self.network(classifier).learner()
         norms = learner.step(batch, classifier)
         return learner, None if check and _is_worse(check(norms), check(None)) else norms

@@ -167,7 +167,7 @@ class ChangeLog(LogIndex):
                     self._put_photo(key, _amend(record, label=name))
 
     def _drop_scenes(self, scenes: set[str]) -> None:
-        """Remove those of these scenes that have lost their last box. With no box left at all, remove every scene."""
+        """Remove each of these scenes that has lost its last box. If the model has no box left, remove all scenes."""
         if scenes:
             boxed = self.boxed_scenes()
             for scene in scenes - boxed if boxed else self.scenes():

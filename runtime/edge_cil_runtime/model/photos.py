@@ -83,7 +83,7 @@ class Photos:
         return Photos.from_arrays({name: array for name, array in vars(self).items() if name != "adapted"})
 
     def select(self, ids: Collection[str]) -> "Photos":
-        """Return the rows of those of these photos that are here."""
+        """Return the rows with these ids, and ignore the ids that have no row."""
         if not len(self):
             return self
         keys = np.unique(as_keys(ids))

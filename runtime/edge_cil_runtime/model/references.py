@@ -6,23 +6,24 @@ from collections.abc import Container, Mapping
 from edge_cil_runtime.model.records import PhotoRecord
 
 MAX_GOOD, MAX_DEFECTIVE = 64, 32
-SAMPLE = 24  # of the good references are a fair sample of all good photos
+SAMPLE = 24  # this many of the good references are a random sample of all good photos
 CORRECTION = MAX_GOOD - SAMPLE  # up to this many photos that are taught together are all references at once
 
 
 def ranked(photos: Mapping[str, PhotoRecord], defective: bool) -> list[str]:
-    """Order the good or the defective photos by their claim to be references. Every device gets the same order.
+    """Order the good or the defective photos by priority as references. Every device gets the same order.
 
-    After the sample come the photos of small lessons, the newest first, because those correct false rejects.
+    A random sample comes first. Photos that were taught in small batches follow, the newest first, because those
+    correct false rejects.
     """
     ids = sorted(id_ for id_, record in photos.items() if record.defective == defective)  # an id is a hash
-    lessons = Counter(photos[id_].added for id_ in ids)
+    batch_sizes = Counter(photos[id_].added for id_ in ids)
 
-    def claim(id_: str) -> tuple[bool, str]:
+    def priority(id_: str) -> tuple[bool, str]:
         added = photos[id_].added
-        return (True, added) if lessons[added] <= CORRECTION else (False, "")
+        return (True, added) if batch_sizes[added] <= CORRECTION else (False, "")
 
-    return ids[:SAMPLE] + sorted(ids[SAMPLE:], key=claim, reverse=True)
+    return ids[:SAMPLE] + sorted(ids[SAMPLE:], key=priority, reverse=True)
 
 
 def references(

@@ -108,7 +108,7 @@ class Contents:
         return self.log.records().class_photo_ids() - self.embedded_ids() | self.missing_patches()
 
     def patches(self, ids: Iterable[str]) -> dict[str, Arrays]:
-        """Return the stored patch features of those of these photos that have any."""
+        """Return these photos' stored patch features, by id. Photos that have none are left out."""
         return {id_: self.read(self.manifest.patches[id_]) for id_ in ids if id_ in self.manifest.patches}
 
     def kept_ids(self) -> set[str]:

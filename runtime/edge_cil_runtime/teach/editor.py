@@ -23,6 +23,7 @@ from edge_cil_runtime.teach.boxed import BoxedPhoto, BoxLesson, of_class
 from edge_cil_runtime.teach.differences import differences, summarise
 from edge_cil_runtime.teach.draft import Draft
 from edge_cil_runtime.teach.features import Lesson, adapter_of, features_of_kept, features_to_receive
+from edge_cil_runtime.teach.grades import grades_of, refuse_mixed_grades, warn_of_regrading
 from edge_cil_runtime.teach.inspected import detailed
 from edge_cil_runtime.teach.intake import NamedImage, decode_photos
 from edge_cil_runtime.teach.packing import merge_classes
@@ -77,6 +78,8 @@ class Editor(Reader):
         # Embedding is the slow part, so it happens before other writers are locked out.
         lesson: Lesson | BoxLesson
         parts = PartLesson.of(draft, name, snapshot, marks, defective)
+        if parts:
+            refuse_mixed_grades(images)
         if boxed := [one for one in images if isinstance(one, BoxedPhoto)]:
             if roi is not None or len(boxed) < len(images):
                 raise EdgeCilError("photos with boxes cannot be taught with a region, or together with plain photos")
@@ -96,14 +99,16 @@ class Editor(Reader):
             for mark, on in marks.items():
                 draft.mark(name, mark, on)
             if parts:
+                grades = grades_of(draft, name)
                 parts.add_to(draft, name, held)
+                warn_of_regrading({id_: grades[id_] for id_ in held}, grades_of(draft, name))
             complete_references(draft, lambda: snapshot)
             entry, revision = draft.entry(name), draft.refit().revision
-            judgement = _judge(draft, entry.name) | (parts.judge(draft, entry.name) if parts else {})
+            findings = _judge_class(draft, entry.name) | (parts.judge(draft, entry.name) if parts else {})
             if draft.has_changes and not dry_run:
                 revision = draft.commit(f"teach {entry.name}").revision
         added = len(draft.ids(name) - held)
-        return TeachReport(entry.name, added, offered - added, entry.images, None if dry_run else revision, **judgement)
+        return TeachReport(entry.name, added, offered - added, entry.images, None if dry_run else revision, **findings)
 
     def teach_boxes(
         self,
@@ -206,8 +211,8 @@ class Editor(Reader):
             if ids is not None:
                 if not ids:
                     raise EdgeCilError(f"no photo of {name!r} is given to forget")
-                if strangers := set(ids) - draft.logged_ids(name):
-                    raise EdgeCilError(f"{min(strangers)!r} is not one of the photos of {name!r}")
+                if missing := set(ids) - draft.logged_ids(name):
+                    raise EdgeCilError(f"{min(missing)!r} is not one of the photos of {name!r}")
                 what = f"{len(set(ids))} of {name}'s photos"
             if move_to is not None and name_key(move_to) == name_key(name):
                 raise EdgeCilError(f"these photos are already in {name!r}")
@@ -241,8 +246,8 @@ class Editor(Reader):
                     f"nothing was undone: the current revision is {current.revision} ({current.change}), not {expect}"
                 )
             kept = self.store.revisions()
-            trail = [number for number in current.past if number in kept]
-            if to is None and not trail:
+            undo_steps = [number for number in current.past if number in kept]
+            if to is None and not undo_steps:
                 raise EdgeCilError("there is nothing to undo")
             undone = current.undoable or current.change
             if to is None and expect is None and undone.startswith(SYNC):
@@ -251,7 +256,7 @@ class Editor(Reader):
                     f"nothing was undone, because the last change came from another device ({undone}), and the next "
                     f"sync would take it back on every device; to do that, run: {command}"
                 )
-            earlier = self.store.revision(trail[-1] if to is None else to)
+            earlier = self.store.revision(undo_steps[-1] if to is None else to)
             draft = Draft(self.store, current, self._cache)
             before = draft.log.all_classes()
             draft.restore(earlier)
@@ -365,7 +370,7 @@ class Editor(Reader):
             yield
 
 
-def _judge(draft: Draft, name: str) -> dict[str, Any]:
+def _judge_class(draft: Draft, name: str) -> dict[str, Any]:
     """Return the fields of a `TeachReport` that describe the class."""
     logged, ids = draft.log.find(name), draft.photos(draft.entry(name)).ids
     assert draft.fit and logged

@@ -23,7 +23,7 @@ def adapter_of(draft: Draft, name: str, snapshot: Snapshot) -> str | None:
 class Lesson:
     """Photos that are ready to join a class. The dictionaries are by photo id."""
 
-    adapter: str | None  # it made their adapted embeddings
+    adapter: str | None  # the adapter that made their adapted embeddings
     features: Photos = NO_PHOTOS
     sources: dict[str, str] = field(default_factory=dict)
     origins: dict[str, Origin | None] = field(default_factory=dict)
@@ -31,7 +31,7 @@ class Lesson:
     known: dict[str, np.ndarray] = field(default_factory=dict)  # first passes that have been run already
 
     def embed(self, draft: Draft, name: str, photos: Iterable[DecodedPhoto], snapshot: Snapshot) -> None:
-        """Take more photos. An embedding that the model has is used again."""
+        """Embed more photos, and reuse the embeddings that the model already has."""
         # Both are read now, because another writer may delete their files while the photos are decoded.
         changes, reusable = draft.log, draft.ids(name) if self.adapter else draft.embedded_ids()
 
@@ -58,9 +58,9 @@ class Lesson:
 def features_to_receive(
     pack: Pack, draft: Draft, ids: Collection[str], open_snapshot: Callable[[], Snapshot]
 ) -> Photos:
-    """Return features for those of these photos that it can: the model's own, new ones, or the pack's.
+    """Return the features of these photos: the model's own, new ones from the pack's JPEGs, or else the pack's.
 
-    Another engine's embeddings compete less fairly than this one's, so they are used only for want of the photo.
+    Embeddings from another engine carry its quantisation bias, so they are used only if the JPEG is missing.
     """
     own = draft.embeddings(ids)
     offered = pack.embeddings_for(draft.manifest).select(ids)

@@ -11,6 +11,7 @@ from edge_cil_runtime.images import ImageLike, describe
 from edge_cil_runtime.model.kept import with_id
 from edge_cil_runtime.model.manifest import ClassEntry, id_of
 from edge_cil_runtime.teach.draft import Draft
+from edge_cil_runtime.teach.grades import DEFECTIVE_SUFFIX
 from edge_cil_runtime.teach.inspected import report_on
 from edge_cil_runtime.teach.intake import decode_photo
 from edge_cil_runtime.teach.suspects import find_suspects
@@ -35,8 +36,8 @@ def suspects_of(draft: Draft) -> Suspects:
     return suspects
 
 
-def particulars(draft: Draft, entry: ClassEntry) -> dict[str, Any]:
-    """Return those of a class's marks, regions and number of boxes that it has."""
+def optional_fields(draft: Draft, entry: ClassEntry) -> dict[str, Any]:
+    """Return a class's marks, regions and number of boxes, leaving out those that are empty."""
     logged = draft.log.find(entry.name) if draft.manifest.patches else None
     values: dict[str, Any] = {
         **dict.fromkeys(map(str, entry.marks), True),
@@ -91,7 +92,7 @@ def write_photos(draft: Draft, name: str | None, out: Path) -> list[Path]:
     written = []
     for photo in list_photos(draft, name, {}):
         if jpeg := draft.store.kept.read(photo["id"]):
-            folder = folder_name(photo["label"]) + (" (defective)" if photo.get("defective") else "")
+            folder = folder_name(photo["label"]) + (DEFECTIVE_SUFFIX if photo.get("defective") else "")
             path = out / folder / f"{photo['id']}.jpg"
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)

@@ -32,11 +32,8 @@ def fit_heads(
         # The mean patch mostly shows the scene, which an unknown thing shares with the known ones.
         unknowns = fit_unknowns(fit, background[:, : manifest.network.backbone.width], manifest.reject_rate)
         looks = fit_looks(np.concatenate([one.looks for one in photos]), fit.labels)
-        return (
-            fit,
-            stage(pack_head(fit.head, unknowns=unknowns, looks=looks)),
-            _fit_tasks(manifest, photos, stage, read),
-        )
+        head = stage(pack_head(fit.head, unknowns=unknowns, looks=looks))
+        return fit, head, _fit_tasks(manifest, photos, stage, read)
 
 
 def _fit_tasks(manifest: Manifest, photos: Sequence[Photos], stage: Stage, read: Read) -> tuple[Task, ...]:

@@ -71,7 +71,7 @@ def decode_photos(
 ) -> Iterator[DecodedPhoto]:
     """Decode photos up to the first that cannot be read. Then raise an error that names every unreadable one.
 
-    Their images are shrunk to the size at which they are kept, or else by `shrunk`.
+    Their images are shrunk to the size at which they are kept, unless `shrunk` is given to do that.
     """
 
     def decode(source: ImageLike | NamedImage) -> DecodedPhoto | str:
@@ -118,10 +118,8 @@ def embed(
         adapted = snapshot.embed(pictures, snapshot.classifier.adapters[adapter]) if adapter else None
         new = [pixels for id_, pixels in batch if id_ not in known]
         embedded = iter(snapshot.embed(new) if new else ())
-        looks, raw = (
-            list(map(look_of, pictures)),
-            np.stack([known[id_] if id_ in known else next(embedded) for id_ in ids]),
-        )
+        looks = list(map(look_of, pictures))
+        raw = np.stack([known[id_] if id_ in known else next(embedded) for id_ in ids])
         parts.append(Photos.of(ids, looks, raw, adapted, engine=snapshot.encoder.int8_id))
     return Photos.join(parts)
 

@@ -33,16 +33,16 @@ def merge_classes(draft: Draft, pack: Pack, features: Photos, restore: bool) -> 
     admissions = [admit(draft.log, one.name, one.photos, one.ids[0], restore) for one in offered]
     for logged, admission in zip(offered, admissions, strict=True):
         admission.explain()
-        had = draft.ids(admission.name)
-        before = len(had)
+        before = draft.ids(admission.name)
         sources = {id_: record.source for id_, record in logged.photos.items()}
         origins = {id_: record.origin for id_, record in logged.photos.items()}
         draft.add(admission.name, features.select(admission.photos), None, sources, True, logged.ids[0], origins)
-        for mark in logged.marks if len(draft.ids(admission.name)) > before else ():
+        added = draft.ids(admission.name) - before
+        for mark in logged.marks if added else ():
             draft.mark(admission.name, mark, True)
-        if defects := {id_ for id_ in draft.ids(admission.name) - had if logged.photos[id_].defective}:
+        if defects := {id_ for id_ in added if logged.photos[id_].defective}:
             draft.grade(admission.name, defects, True)
-        gained[admission.name] = gained.get(admission.name, 0) + len(draft.ids(admission.name)) - before
+        gained[admission.name] = gained.get(admission.name, 0) + len(added)
         draft.keep(filter(draft.lacks, admission.photos & pack.jpegs.keys()), pack.jpegs.get)
     boxed, held = draft.log.boxed_scenes(), draft.log.scenes()
     for scene, record in changes.scenes().items():

@@ -63,7 +63,7 @@ class Pack:
         return cls(manifest.embedding_key, backbone, records, photos, jpegs, patches or {}, patch_key)
 
     def patches_for(self, manifest: Manifest) -> dict[str, Arrays]:
-        """Return the pack's patch features if they mean something to this model, and else none."""
+        """Return the pack's patch features, or none if they are from another network."""
         if self.patch_key != manifest.patch_key:
             return {}
         network = manifest.network
@@ -73,7 +73,7 @@ class Pack:
         return self.patches
 
     def embeddings_for(self, manifest: Manifest) -> Photos:
-        """Return the pack's features if they mean something to this model, and else none."""
+        """Return the pack's embeddings, or none if they are from another network."""
         if self.embedding_key != manifest.embedding_key or not len(self.photos):
             return NO_PHOTOS
         if self.photos.raw.shape[1] != manifest.network.embedding_width:

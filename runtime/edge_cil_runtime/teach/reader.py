@@ -40,7 +40,7 @@ class Reader:
         tasks: dict[str | None, int] = {task.adapter: n for n, task in enumerate(draft.manifest.tasks, 1)}
         return [
             {"name": entry.name, "images": entry.images, "task": tasks.get(entry.adapter)}
-            | gallery.particulars(draft, entry)
+            | gallery.optional_fields(draft, entry)
             | ({"photos": draft.photos(entry).ids} if photos else {})
             for entry in draft.entries()
         ]
@@ -60,8 +60,8 @@ class Reader:
             ['avocado.jpg']
         """
         draft = self.read()
-        manifest, (judged, suspects) = draft.manifest, self._suspects
-        if not judged or (judged.classes, judged.fitted) != (manifest.classes, manifest.fitted):
+        manifest, (cached_for, suspects) = draft.manifest, self._suspects
+        if not cached_for or (cached_for.classes, cached_for.fitted) != (manifest.classes, manifest.fitted):
             self._suspects = manifest, (suspects := gallery.suspects_of(draft))
         listed = gallery.list_photos(draft, name, suspects)
         return [photo for photo in listed if not kept_only or self.store.kept.path(photo["id"]).exists()]

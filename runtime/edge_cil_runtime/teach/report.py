@@ -12,9 +12,9 @@ from edge_cil_runtime.teach.suspects import find_suspects
 
 NEIGHBOURS = 3
 SIMILAR = 0.7  # two classes get mixed up when the cosine between their prototypes is at least this
-JUDGED_PHOTOS = 600
-RANGE_DEVIATIONS = 1.645  # a 90% interval
-SITTING_PHOTOS = 60  # photos taken together say at most as much about another day as this many independent ones
+MAX_SCORED_PHOTOS = 600
+Z_SCORE = 1.645  # a 90% interval
+MAX_EFFECTIVE_PHOTOS = 60  # photos from one day are correlated, so the interval never narrows beyond this many
 FEW_PHOTOS = 5
 ENOUGH_ACCURACY = 65  # the photos are enough only if the range starts at or above this
 ENOUGH_GOOD = 16  # photos of an inspected class
@@ -98,14 +98,14 @@ def judge(
     similarity = fit.head.similarities(taught)
     nearest = [int(index) for index in np.argsort(-similarity, kind="stable") if index != taught]
     held, own = fit.folds >= 0, fit.labels == taught
-    # Only the nearest classes can lose photos to this one, so a large model costs no more to judge.
+    # Only the nearest classes can lose photos to this one, so a large model takes no longer.
     closeness = np.where(own, np.inf, similarity[fit.labels])
     rows = np.flatnonzero(held)[np.argsort(-closeness[held], kind="stable")]
-    rows = np.concatenate([rows[own[rows]][:JUDGED_PHOTOS], rows[~own[rows]][:JUDGED_PHOTOS]])
+    rows = np.concatenate([rows[own[rows]][:MAX_SCORED_PHOTOS], rows[~own[rows]][:MAX_SCORED_PHOTOS]])
     cosines, truth = fit.held_out(rows), fit.labels[rows]
     answered = cosines.argmax(1)
     cosines[:, taught] = -np.inf
-    taken = (answered == taught) & (truth != taught) & (cosines.argmax(1) == truth)
+    lost = (answered == taught) & (truth != taught) & (cosines.argmax(1) == truth)
     confusions = []
     for other in nearest[:NEIGHBOURS]:
         mistakes = int((((truth == taught) & (answered == other)) | ((truth == other) & (answered == taught))).sum())
@@ -117,7 +117,7 @@ def judge(
     accuracy = float(recognised.mean()) if measured else 1.0
     distinct = distinct_photos(fit, background)[taught]
     # Holding out similar photos together underestimates the accuracy, and scoring fitted photos overestimates it.
-    fitted = float((fit.head.cosines(fit.embeddings[own][:JUDGED_PHOTOS]).argmax(1) == taught).mean())
+    fitted = float((fit.head.cosines(fit.embeddings[own][:MAX_SCORED_PHOTOS]).argmax(1) == taught).mean())
     low, high = (
         _wilson_interval(accuracy, distinct)[0],
         _wilson_interval(max(accuracy, (accuracy + fitted) / 2), distinct)[1],
@@ -132,7 +132,7 @@ def judge(
         "accuracy_range": (low, high) if measured else None,
         "confusions": confusions,
         "suspects": suspects,
-        "old_classes_lose": round(100 * int(taken.sum()) / max(1, int((held & ~own).sum())), 2),
+        "old_classes_lose": round(100 * int(lost.sum()) / max(1, int((held & ~own).sum())), 2),
         "more_photos_would_help": bool(needed),
         "advice": f"{check} {needed}".strip() or ENOUGH,
     }
@@ -140,7 +140,7 @@ def judge(
 
 def _wilson_interval(accuracy: float, photos: float) -> tuple[int, int]:
     """Return the Wilson score interval, widened to multiples of 5%, for an accuracy measured on this many photos."""
-    weight = RANGE_DEVIATIONS**2 * (1 / photos + 1 / SITTING_PHOTOS)
+    weight = Z_SCORE**2 * (1 / photos + 1 / MAX_EFFECTIVE_PHOTOS)
     middle, half = accuracy + weight / 2, np.sqrt(weight * accuracy * (1 - accuracy) + weight**2 / 4)
     low, high = (round(20 * bound / (1 + weight), 6) for bound in (middle - half, middle + half))
     return 5 * math.floor(low), 5 * math.ceil(high)

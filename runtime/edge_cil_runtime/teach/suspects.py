@@ -14,6 +14,7 @@ BELOW_MODEL = 1.75  # a suspect's agreement is this many standard deviations bel
 BELOW_CLASS = 1.0  # and this many below its own class's, so that a hard class is not suspect as a whole
 LOOKS_LIKE = 0.05  # a photo looks like a class if it is as near to it as this quantile of photos are to their own
 MIN_SPREAD = 0.1  # where all photos agree closely, a slightly odd one is still no mistake
+MAD_TO_SIGMA = 1.48  # turns a median absolute deviation into a standard deviation
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,7 @@ def find_suspects(fit: Fit, names: Sequence[str], background: np.ndarray, label:
     )
     agreement, reference = np.split(own - LEAD_WEIGHT * rival, [len(rows)])
     median = np.median(reference)
-    spread = max(
-        MIN_SPREAD, 1.48 * np.median(abs(reference - median))
-    )  # a standard deviation that outliers leave alone
+    spread = max(MIN_SPREAD, MAD_TO_SIGMA * np.median(abs(reference - median)))
     scores, labels = (median - agreement) / spread, fit.labels[rows]
     suspects = []
     for row in np.flatnonzero(scores > BELOW_MODEL):
@@ -59,7 +58,7 @@ def _compare_with_others(fit: Fit, background: np.ndarray, rows: np.ndarray) -> 
     """Return each photo's cosine to the rest of its class and to the nearest other class, and that other class."""
     directions, counts, means = fit.directions, fit.counts, fit.means
     own, rival, nearest = np.empty(len(rows)), np.empty(len(rows)), np.empty(len(rows), int)
-    # A whitening that has seen a wrong photo takes its oddness for normal variation, so use its fold's.
+    # A whitening that was fitted on a wrong photo hides it, so use that of the fold which held the photo out.
     for fold, head in enumerate(fit.fold_heads):
         matcher, held = make_matcher(means, background, head.whitening), fit.folds[rows] == fold
         photos, labels = directions[rows[held]], fit.labels[rows[held]]

@@ -13,7 +13,7 @@ import edge_cil
 from edge_cil.corruptions import parse_corruption
 from edge_cil.demo.belt import belt_frames, write_photos
 from edge_cil_runtime.adapt import steps
-from edge_cil_runtime.adapt.search import Frame, Search
+from edge_cil_runtime.adapt.search import KeptFrame, Search
 from edge_cil_runtime.classify.looks import look_of
 from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.sinks.base import Sink
@@ -104,7 +104,7 @@ def test_crops_get_a_whole_search_only_if_a_correction_helps_a_few(loaded, belt,
     monkeypatch.setattr(Search, "run", lambda *_: "searched")
 
     def search(pictures):
-        frames = [Frame(pixels, look_of(pixels), number, 0, None) for number, pixels in enumerate(pictures)]
+        frames = [KeptFrame(pixels, look_of(pixels), number, 0, None) for number, pixels in enumerate(pictures)]
         return Search(loaded.snapshot, frames, []).run_if_promising(None)
 
     assert search([pixels for pixels, _ in shifted(belt, 8)]) == "searched"

@@ -7,7 +7,8 @@ import edge_cil
 from edge_cil import EdgeCilError
 from edge_cil_runtime.model.origins import View
 from edge_cil_runtime.sources.frames import Region
-from tests.stored import copy_stored, picture
+from tests.conftest import cli
+from tests.stored import INSPECTED, copy_stored, part, picture, write_pictures
 
 RIGHT_HALF = (0.5, 0, 0.5, 1)
 
@@ -75,3 +76,28 @@ def test_a_bad_region_is_refused(shop, roi, message):
         shop.predict(frame(0), roi=roi)
     with pytest.raises(EdgeCilError, match=message):
         shop.teach("lemon", frame(0), roi=roi)
+
+
+@pytest.mark.parametrize(
+    ("good", "defective"), [("train/good", "Bad"), ("test/good", "test/crack"), ("part", "part (defective)")]
+)
+def test_a_folder_of_good_and_defective_parts_is_not_taught_as_good(tmp_path, good, defective):
+    write_pictures(tmp_path / "data" / good, "orange", 3)
+    write_pictures(tmp_path / "data" / defective, "pink", 1)
+    with edge_cil.load(copy_stored(tmp_path / "line", 2)) as line:
+        with pytest.raises(EdgeCilError, match="seems to hold defective parts"):
+            line.teach("part", tmp_path / "data", inspect=True)
+        assert line.teach("plain", tmp_path / "data", dry_run=True).added == 4
+        assert line.teach("part", tmp_path / "data" / good, inspect=True).added == 3
+        assert line.teach("part", tmp_path / "data" / defective).added == 1  # it corrects a false reject
+
+
+def test_known_defects_are_listed_as_such_and_regrading_one_is_said(tmp_path, caplog):
+    folder = copy_stored(tmp_path / "line", "2-inspection")
+    assert cli("photos", folder).stdout.count(f"{INSPECTED} (defective)") == 1
+    with edge_cil.load(folder) as line:
+        line.teach(INSPECTED, part(7, stained=True), defective=True)
+        assert "this changes" not in caplog.text
+        line.teach(INSPECTED, [part(6, stained=True), part(0)])
+        assert "this changes 1 photo from defective to good" in caplog.text
+    assert "looks defective" in cli("photos", folder, INSPECTED).stdout

@@ -9,10 +9,10 @@ from typing import Any
 
 from edge_cil_runtime.inference import PassTimes
 
-PAUSE = 0.1  # of a pass; a camera pauses this long after each frame while a job of low priority runs
+PAUSE = 0.1  # a camera pauses for this fraction of a pass after each frame, while a job of low priority runs
 
 
-class Worker:
+class JobRunner:
     """Runs one job at a time. `collect` hands its result over, on the pipeline's thread and between frames."""
 
     def __init__(self, background: bool, low_priority: bool = False) -> None:
