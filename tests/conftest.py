@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from functools import wraps
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 import edge_cil
 from edge_cil.demo.belt import belt_frames, write_photos, write_video
@@ -20,19 +22,37 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 SOURCE_PATH = os.pathsep.join(str(Path(__file__).parents[1] / folder) for folder in (".", "export", "runtime"))
 # Where there is no torch to train with, these fixtures' paths come from a run that has it.
 PREBUILT = json.loads(os.environ.get("EDGE_CIL_TEST_PREBUILT", "{}"))
+LONGEST_FILES = ("test_python310.py", "test_manual.py", "test_recipes.py", "test_continual.py", "test_page.py")
 
 
-def or_prebuilt(build):
+def built_once(build):
+    """Let the first of pytest's workers build a fixture's folder for all of them.
+
+    Each worker gets its own copy of a model, because even reading one fills its cache.
+    """
+
     @wraps(build)
-    def fixture(**others):
-        return Path(PREBUILT[build.__name__]) if build.__name__ in PREBUILT else build(**others)
+    def fixture(tmp_path_factory, **others):
+        name = build.__name__
+        if name in PREBUILT:
+            return Path(PREBUILT[name])
+        if "PYTEST_XDIST_WORKER" not in os.environ:
+            return build(tmp_path_factory, **others)
+        note = tmp_path_factory.getbasetemp().parent / f"{name}.pickle"
+        with FileLock(note.with_suffix(".lock")):
+            if not note.exists():
+                note.write_bytes(pickle.dumps(build(tmp_path_factory, **others)))
+            folder = pickle.loads(note.read_bytes())
+        if Path(folder, "model.json").exists():
+            return shutil.copytree(folder, tmp_path_factory.mktemp(name) / "model")
+        return folder
 
     return fixture
 
 
 def pytest_collection_modifyitems(items):
     """Start the longest files first, so that no worker is left running one at the end."""
-    items.sort(key=lambda item: item.path.name not in ("test_python310.py", "test_manual.py"))
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
 
 
 def save_backbone(network, folder, **model_args):
@@ -70,7 +90,7 @@ def json_lines(text):
 
 
 @pytest.fixture(scope="session")
-@or_prebuilt
+@built_once
 def backbone(tmp_path_factory):
     import timm
 
@@ -80,7 +100,7 @@ def backbone(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-@or_prebuilt
+@built_once
 def photos(tmp_path_factory):
     """first/ and second/ are two tasks, extra/ holds classes of neither, and test/ has new photos of all."""
     folder = tmp_path_factory.mktemp("photos")
@@ -92,7 +112,7 @@ def photos(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-@or_prebuilt
+@built_once
 def trained(tmp_path_factory, backbone, photos):
     """Two tasks with adapters, not exported. Read only."""
     folder = tmp_path_factory.mktemp("trained") / "model"
@@ -102,7 +122,7 @@ def trained(tmp_path_factory, backbone, photos):
 
 
 @pytest.fixture(scope="session")
-@or_prebuilt
+@built_once
 def exported(tmp_path_factory, trained):
     """The same, exported in fp32 for each CPU engine. Read only."""
     folder = tmp_path_factory.mktemp("exported") / "model"
@@ -118,7 +138,7 @@ def model(tmp_path, exported):
 
 
 @pytest.fixture(scope="session")
-@or_prebuilt
+@built_once
 def real(tmp_path_factory, photos):
     """The whole ViT-Ti with no adapters, exported in int8, for tests that need good embeddings. Read only."""
     folder = tmp_path_factory.mktemp("real") / "model"
@@ -144,7 +164,7 @@ def shared_data():
 
 
 @pytest.fixture(scope="session")
-@or_prebuilt
+@built_once
 def portable(tmp_path_factory, trained):
     """`trained`, exported for tensorrt alone, with no engine built. Read only."""
     folder = tmp_path_factory.mktemp("portable") / "model"

@@ -14,6 +14,29 @@ PYTHON = os.environ.get("EDGE_CIL_TEST_PYTHON310")
 FIXTURES = ("backbone", "photos", "trained", "exported", "real", "portable")
 # These files cannot even be imported on a device. Any other failure for want of torch is a fault.
 WORKSTATION_FILES = ("classify/test_ranpac.py", "network/test_tunings.py", "serve/test_page.py")
+# Slow tests, by the start of their names, that run further seeds or longer simulations on code which quicker tests
+# already run on this Python. The main run has them all.
+REPEATS = {
+    "adapt/test_continual.py": (
+        "test_a_clean_stream",
+        "test_compression",
+        "test_one_class_with_no_evidence",
+        "test_a_run_of_defects",
+        "test_unknown_things",
+        "test_freeze",
+        "test_a_live_stream_recovers_its_labels_even_with_no_time_to_spare[1]",
+        "test_without_torch",
+    ),
+    "backends/test_tensorrt.py": ("test_a_wrong_engine_never_serves",),
+    "detect/test_objects.py": ("test_another_backbone", "test_a_class_that_old_photos_show"),
+    "inspection/test_products.py": ("test_sync_packs_and_rebuild",),
+    "model/test_store.py": ("test_killed_and_racing_writers_lose_nothing[kill", "test_a_disk_that_fills"),
+    "pipeline/test_pipeline.py": ("test_a_video_is_read_whole", "test_a_part_that_is_briefly_in_view"),
+    "serve/test_api.py": ("test_a_cameras_region_outlasts", "test_the_review_queue_is_bounded"),
+    "sync/test_sync.py": ("test_three_devices",),
+    "teach/test_editor.py": ("test_random_changes",),
+    "teach/test_teach_report.py": ("test_from_one_photo_upward", "test_with_one_or_two_classes"),
+}
 
 
 @pytest.mark.skipif(not PYTHON, reason="needs Python 3.10: source .ci/needs/python310.sh")
@@ -30,6 +53,7 @@ def test_the_runtime_passes_on_jetpack_6s_python(request, tmp_path):
     assert run("-c", "import sys, numpy; print(sys.version_info[:2], numpy.__version__)").stdout == "(3, 10) 1.26.4\n"
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path}", "-m", "not workstation"]
     options += [f"--ignore=tests/runtime/{name}" for name in WORKSTATION_FILES]
+    options += [f"--deselect=tests/runtime/{file}::{name}" for file, names in REPEATS.items() for name in names]
     result = run("-m", "pytest", *options, "tests/runtime")
     assert result.returncode == 0, result.stdout[-20_000:] + result.stderr
     passed, skipped = (int(re.findall(rf"(\d+) {word}", result.stdout)[-1]) for word in ("passed", "skipped"))
