@@ -116,7 +116,8 @@ class _Sinks:
             self._share(pipeline, "save_items", lambda emit: SaveItems(items, outputs.items_mb, emit), ITEM_BACKLOG)
         if url := outputs.webhook:
             pipeline.announce_states()
-            self._share(pipeline, "webhook", lambda emit: Webhook(url, emit))
+            outbox = pipeline.state_file("webhook.jsonl") if source.kind == "camera" else None
+            self._share(pipeline, "webhook", lambda emit: Webhook(url, emit, outbox))
         if outputs.mqtt:
             mqtt = require("edge_cil_runtime.mqtt.sink", "serve")
             sinks.append(sink := mqtt.Mqtt(outputs.mqtt, pipeline, outputs.mqtt_ca, self._needs_subtopic(outputs)))
