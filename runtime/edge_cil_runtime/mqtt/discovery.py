@@ -38,7 +38,7 @@ def sensors(topic: str, pipeline: Pipeline) -> dict[str, Config]:
         "availability_topic": f"{topic}/status",
         "device": {"identifiers": [node], "name": topic, "model": MODEL},
     }
-    own = {key: _reading(sensor, f"{topic}/state", f"value_json.{key}") for key, sensor in CAMERA.items()}
+    own = {key: _reading(sensor, f"{topic}/state", f"value_json.get('{key}')") for key, sensor in CAMERA.items()}
     for zone in pipeline.zones:
         for key, sensor in _zone_sensors(zone_topic(topic, zone.name), zone, pipeline):
             if zone.name:
@@ -49,7 +49,7 @@ def sensors(topic: str, pipeline: Pipeline) -> dict[str, Config]:
 
 def _zone_sensors(topic: str, zone: ZoneStage, pipeline: Pipeline) -> Iterator[tuple[str, Config]]:
     for key, sensor in (STATE | VERDICT if zone.inspects else STATE).items():
-        yield key, _reading(sensor, f"{topic}/state", f"value_json.{key}")
+        yield key, _reading(sensor, f"{topic}/state", f"value_json.get('{key}')")  # no verdict comes at first
     if zone.name not in pipeline.totals.zones:
         return
     yield "unknown", _reading(COUNT | {"name": "Unknown items"}, f"{topic}/totals", "value_json.unknown")
@@ -62,7 +62,8 @@ def _zone_sensors(topic: str, zone: ZoneStage, pipeline: Pipeline) -> Iterator[t
 
 
 def _reading(sensor: Config, topic: str, value: str) -> Config:
-    return sensor | {"state_topic": topic, "value_template": f"{{{{ {value} }}}}"}
+    """Deleting a retained topic sends it an empty message, for which Home Assistant defines no `value_json`."""
+    return sensor | {"state_topic": topic, "value_template": f"{{{{ {value} if value_json is defined else None }}}}"}
 
 
 def topics_of(payload: bytes | bytearray) -> tuple[str, str] | None:

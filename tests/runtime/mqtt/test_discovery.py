@@ -46,6 +46,8 @@ def test_each_zone_and_count_has_a_sensor_that_reads_its_value(tmp_path, good_mo
     counts = [value(name) for name in (f"{NAME} count", "fuse count", "bolt count", "Unknown items")]
     assert counts == [(count, "total_increasing") for count in "2101"] and value("Confidence")[1] == "measurement"
     assert [one["item"]["label"] for one in payloads(messages, "item")] == [NAME, "fuse", None, NAME]
+    for config in sensors(messages).values():  # a topic that is being deleted has no JSON
+        assert jinja2.Template(config["value_template"]).render() == "None"
 
 
 def test_zones_and_cameras_that_have_gone_are_cleared(tmp_path, exported, monkeypatch):

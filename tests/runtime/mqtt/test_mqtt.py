@@ -46,7 +46,7 @@ def test_each_change_is_published_once_and_the_state_is_retained(tmp_path, good_
             assert last(retained, "state")["label"] == NAME and payloads(retained, "status") == ["online"]
             for config in payloads(retained, "config"):
                 assert (config["state_topic"], config["availability_topic"]) == ("line/1/state", "line/1/status")
-                assert config["value_template"].strip("{ }").removeprefix("value_json.") in last(retained, "state")
+                assert config["value_template"].split("'")[1] in last(retained, "state")
             camera.show(None)
             until(lambda: last(messages, "state")["camera"] == "lost")
             assert last(messages, "state")["label"] is None
