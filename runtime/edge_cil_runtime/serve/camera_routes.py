@@ -1,7 +1,5 @@
 """The HTTP routes for cameras: their pictures, their zones and their adaptation."""
 
-import asyncio
-
 from fastapi import APIRouter, Response
 from PIL import Image
 from pydantic import Field
@@ -10,7 +8,6 @@ from edge_cil_runtime.classify.preprocess import compact
 from edge_cil_runtime.pipeline.layout import DrawnZone
 from edge_cil_runtime.serve.bodies import Json, Strict
 from edge_cil_runtime.serve.pictures import Preview, encode, encode_photo, encode_preview, preview_of
-from edge_cil_runtime.serve.scenes import scene_of
 from edge_cil_runtime.serve.service import Chosen, Service
 from edge_cil_runtime.sinks.uncertain import seen_picture
 from edge_cil_runtime.sources.frames import Region
@@ -26,26 +23,15 @@ class NewLayout(Strict):
 
 
 def add_picture_routes(api: APIRouter, service: Service) -> None:
-    monitors = list(service.monitors.values())
-    previews = {one: Preview(lambda results: encode_preview(preview_of(results[0])), len(monitors)) for one in monitors}
-    scenes = {one: Preview(scene_of, len(monitors)) for one in monitors}
+    previews = {
+        one: Preview(lambda results: encode_preview(preview_of(results[0])), one.pipeline, len(service.monitors))
+        for one in service.monitors.values()
+    }
 
     @api.get("/api/picture.jpg", response_class=Response)
     def picture(on: Chosen) -> Response:
         """The whole frame, small enough for a screen."""
         return Response(previews[on.monitor].of(on.monitor.require_latest()), media_type="image/jpeg")
-
-    @api.get("/api/scenes", include_in_schema=False)
-    async def newer_scenes(camera: str | None = None, after: int = 0) -> Response:
-        """What the page draws, for each live camera whose picture is newer than the last answer's `stamp`."""
-        live = [(scenes[one], one.newest()) for one in monitors if camera in (None, one.pipeline.name)]
-        for scene, results in live:
-            if results and scene.is_stale(results):
-                await asyncio.to_thread(scene.of, results)
-        newer = [scene for scene, results in live if results and scene.stamp > after]
-        stamp = max((scene.stamp for scene in newer), default=after)
-        content = b'{"stamp":%d,"scenes":[%b]}' % (stamp, b",".join(scene.content for scene in newer))
-        return Response(content, media_type="application/json")
 
     @api.get("/api/seen.png", response_class=Response)
     def seen(on: Chosen) -> Response:

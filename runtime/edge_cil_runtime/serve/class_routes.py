@@ -20,7 +20,7 @@ from edge_cil_runtime.teach.intake import NamedImage
 from edge_cil_runtime.teach.report import TeachReport
 
 MAX_PHOTOS = 200  # in one request
-GLANCE = 32  # pixels; decoding a JPEG at this size is quick, and still reads all of it
+CHECK_SIDE = 32  # pixels; decoding a JPEG at this size is quick, and still reads all of it
 BOXES = TypeAdapter(list[tuple[float, float, float, float]])
 
 Name = Annotated[str, Body(embed=True)]
@@ -47,11 +47,13 @@ class Undo(Strict):
     expect: int | None = Field(None, description="Refuse, with status 409, unless this is the current revision.")
 
 
-def add_class_routes(api: APIRouter, service: Service) -> None:
-    async def changed(on: Target, work: Callable[[], Manifest]) -> Response:
-        manifest = await service.change(work, on.model)
-        return Json({"revision": manifest.revision, "change": manifest.change})
+async def changed(service: Service, on: Target, work: Callable[[], Manifest]) -> Response:
+    """Make a change, and answer with its revision."""
+    manifest = await service.change(work, on.model)
+    return Json({"revision": manifest.revision, "change": manifest.change})
 
+
+def add_class_routes(api: APIRouter, service: Service) -> None:
     @api.get("/api/classes")
     def classes(on: Chosen) -> Response:
         """The list of `classes --json`."""
@@ -62,25 +64,30 @@ def add_class_routes(api: APIRouter, service: Service) -> None:
         """Teach a class, new or not: the report of `teach --json`."""
         if len(body.images) > MAX_PHOTOS:
             raise HTTPException(413, f"send at most {MAX_PHOTOS} photos at a time")
-        return Json(await service.change(lambda: _teach(on, body), on.model))
+        uploads, unreadable = (
+            await service.run(lambda: _readable(body.images)) if body.skip_unreadable else (body.images, [])
+        )
+        skipped = {"unreadable": unreadable} if body.skip_unreadable else {}
+        if not uploads:
+            return Json({"detail": "\n".join(unreadable), **skipped}, 400)
+        return Json(asdict(await service.change(lambda: _teach(on, body, uploads), on.model)) | skipped)
 
     @api.post("/api/classes/rename")
     async def rename(on: Chosen, name: Name, new_name: Name) -> Response:
-        return await changed(on, lambda: on.model.rename(name, new_name))
+        return await changed(service, on, lambda: on.model.rename(name, new_name))
 
     @api.post("/api/classes/forget")
     async def forget(on: Chosen, body: Forget) -> Response:
         """Remove a class, or give its photos to the class `move_to`."""
-        return await changed(on, lambda: on.model.forget(body.name, move_to=body.move_to))
+        return await changed(service, on, lambda: on.model.forget(body.name, move_to=body.move_to))
 
     @api.post("/api/classes/undo")
     async def undo(on: Chosen, body: Undo | None = None) -> Response:
         """Take back the last change, or return to the revision `to`."""
-        return await changed(on, lambda: on.model.undo(body.to, body.expect) if body else on.model.undo())
+        return await changed(service, on, lambda: on.model.undo(body.to, body.expect) if body else on.model.undo())
 
 
-def _teach(on: Target, body: Teach) -> dict[str, object]:
-    uploads, unreadable = _readable(body.images) if body.skip_unreadable else (body.images, [])
+def _teach(on: Target, body: Teach, uploads: list[UploadFile]) -> TeachReport:
     if body.burst:
         preprocessing = on.model.snapshot.preprocessing
         burst = [load_pixels(_read(one), preprocessing, one.filename) for one in uploads]
@@ -90,8 +97,7 @@ def _teach(on: Target, body: Teach) -> dict[str, object]:
     ]
     if body.boxes is not None:
         photos = [_boxed(uploads, body.name, body.boxes)]
-    report = on.model.teach(body.name, photos, body.dry_run, view=on.view if body.burst else None, **body.marks())
-    return asdict(report) | ({"unreadable": unreadable} if body.skip_unreadable else {})
+    return on.model.teach(body.name, photos, body.dry_run, view=on.view if body.burst else None, **body.marks())
 
 
 def _readable(uploads: list[UploadFile]) -> tuple[list[UploadFile], list[str]]:
@@ -99,12 +105,10 @@ def _readable(uploads: list[UploadFile]) -> tuple[list[UploadFile], list[str]]:
     readable, errors = [], []
     for upload in uploads:
         try:
-            open_image(_read(upload), GLANCE, upload.filename)
+            open_image(_read(upload), CHECK_SIDE, upload.filename)
             readable.append(upload)
         except EdgeCilError as error:
             errors.append(str(error))
-    if not readable:
-        raise EdgeCilError("\n".join(errors))
     return readable, errors
 
 

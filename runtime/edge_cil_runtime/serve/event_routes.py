@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Callable
-from time import perf_counter
+from time import monotonic
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -11,29 +11,30 @@ from fastapi.responses import StreamingResponse
 
 from edge_cil_runtime.events import FINDINGS, Event
 from edge_cil_runtime.results import Record, Result
+from edge_cil_runtime.serve.scenes import Scenes
 from edge_cil_runtime.serve.service import Chosen, Service
 
-EVENT_INTERVAL, STATUS_INTERVAL = 0.1, 0.5  # seconds
+TICK = 0.1  # seconds between two checks for news
+STATUS_TICKS = 5
 
 
 def add_event_routes(api: APIRouter, service: Service, closing: Callable[[], bool]) -> None:
-    async def stream(
-        status: Callable[[], dict[str, Any]], wanted: Callable[[Result | Event], bool], interval: float
-    ) -> AsyncIterator[str]:
-        """A reader that falls far behind skips ahead."""
-        sent, status_due = service.log.last, 0.0
+    scenes = Scenes(service.monitors)
+
+    async def ticks(status: Callable[[], object], wanted: Callable[[Result | Event], bool]) -> AsyncIterator[bytes]:
+        """Yield the news of each tick, which may be empty. A reader that falls far behind skips ahead."""
+        sent, status_period = service.log.last, None
         while not closing():
-            news: list[tuple[str, dict[str, Any]]] = []
-            if perf_counter() >= status_due:
-                status_due = perf_counter() + STATUS_INTERVAL
-                news.append(("status", status()))
+            news = []
+            if status_period != (status_period := monotonic() // (TICK * STATUS_TICKS)):
+                news.append(_json_event("status", status()))
             for number, event in service.log.after(sent):
                 if wanted(event):
-                    news.append((_kind(event), event.to_dict()))
+                    news.append(_json_event(_kind(event), event.to_dict()))
                 sent = number
-            if news:
-                yield "".join(f"event: {kind}\ndata: {json.dumps(record)}\n\n" for kind, record in news)
-            await asyncio.sleep(interval)
+            yield b"".join(news)
+            # All streams wake together, because each wake-up interrupts the network's threads.
+            await asyncio.sleep(TICK - monotonic() % TICK)
 
     @api.get("/api/events", response_class=StreamingResponse)
     async def events(_: Chosen, camera: str | None = None, zone: str | None = None) -> Response:
@@ -49,13 +50,31 @@ def add_event_routes(api: APIRouter, service: Service, closing: Callable[[], boo
         def wanted(event: Result | Event) -> bool:
             return camera in (None, event.camera) and zone in (None, event.zone or zone)
 
-        return StreamingResponse(stream(status, wanted, EVENT_INTERVAL), media_type="text/event-stream")
+        return _response(ticks(status, wanted))
 
     @api.get("/api/overview", include_in_schema=False)
-    async def overview() -> Response:
-        """The page's stream: the state of all cameras and models, and the notices."""
-        news = stream(service.overview, lambda event: _kind(event) == "notice", STATUS_INTERVAL)
-        return StreamingResponse(news, media_type="text/event-stream")
+    async def overview(pictures: bool = False, camera: str | None = None) -> Response:
+        """The page's stream: the state of everything, the notices, and the `pictures` of one camera or of all."""
+
+        async def with_scenes() -> AsyncIterator[bytes]:
+            sent: dict[str, bytes] = {}
+            async for news in ticks(service.overview, lambda event: _kind(event) == "notice"):
+                before, sent = sent, await scenes.newest(camera) if pictures else {}
+                yield news + b"".join(_event("scene", one) for name, one in sent.items() if one != before.get(name))
+
+        return _response(with_scenes())
+
+
+def _response(chunks: AsyncIterator[bytes]) -> Response:
+    return StreamingResponse((chunk async for chunk in chunks if chunk), media_type="text/event-stream")
+
+
+def _event(kind: str, data: bytes) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), data)
+
+
+def _json_event(kind: str, data: object) -> bytes:
+    return _event(kind, json.dumps(data).encode())
 
 
 def _kind(event: Result | Event) -> str:

@@ -101,7 +101,7 @@ def _check_size(size: int, limit: int) -> None:
 
 
 def _bounded(receive: Receive, limit: int) -> Receive:
-    """A chunked body states no length, and a sender that has gone quiet must give up its place."""
+    """Limit a body's size, which a chunked one does not state, and how long a stalled sender keeps its slot."""
     received = 0
 
     async def bounded() -> Message:

@@ -1,4 +1,4 @@
-"""A model's history in the words of its classes, with what undo and redo would do."""
+"""A model's history, with each change's effect on the classes, and what undo and redo would do."""
 
 import re
 from typing import Any

@@ -76,7 +76,7 @@ class Monitor(Sink):
 
     @property
     def longest_wait(self) -> float:
-        """The seconds within which a working camera exposes a new frame, and it is answered."""
+        """The most seconds that a working camera needs to capture and answer a new frame."""
         return max(STALLED_AFTER, STALLED_FRAMES / self.pipeline.source.fps)
 
     def latest(self, zone: str | None) -> Result | None:
@@ -84,7 +84,7 @@ class Monitor(Sink):
         return self._latest.get(zone) if self.camera == "live" else None
 
     def newest(self) -> list[Result]:
-        """The same for all zones."""
+        """The newest result of every zone, while the camera gives a picture."""
         return list(self._latest.values()) if self.camera == "live" else []
 
     def require_latest(self) -> list[Result]:

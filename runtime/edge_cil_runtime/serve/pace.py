@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 RECENT_FRAMES = 150
 PLOTTED = 60
-MET = 0.95  # the fraction of frames that a suggested budget would have met
+COVERAGE = 0.95  # the fraction of frames that a suggested budget would have met
 MARGIN = 1.1
 
 
@@ -45,9 +45,9 @@ class Pace:
             "median_ms": round(median(latencies), 1) if latencies else None,
             "budget_ms": budget_ms,
             "late": round(late, 3),
-            "suggested_budget_ms": _budget_for(latencies) if late > 1 - MET else None,
+            "suggested_budget_ms": _budget_for(latencies) if late > 1 - COVERAGE else None,
         }
 
 
 def _budget_for(latencies: Sequence[float]) -> int:
-    return math.ceil(MARGIN * sorted(latencies)[math.ceil(MET * len(latencies)) - 1])
+    return math.ceil(MARGIN * sorted(latencies)[math.ceil(COVERAGE * len(latencies)) - 1])

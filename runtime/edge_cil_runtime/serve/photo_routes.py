@@ -1,17 +1,14 @@
 """The HTTP routes for a model's photos and its history."""
 
-from collections import Counter
-from contextlib import suppress
-from typing import Any
-
 from fastapi import APIRouter, HTTPException, Response
 
-from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.manifest import ClassEntry
 from edge_cil_runtime.serve.bodies import Json, Strict
+from edge_cil_runtime.serve.class_routes import changed
 from edge_cil_runtime.serve.history import describe_history
 from edge_cil_runtime.serve.service import Chosen, Service
 from edge_cil_runtime.teach.draft import Draft
+from edge_cil_runtime.teach.gallery import list_photos
 
 COVER_TRIES = 20  # photos of a class that are tried, to find a kept one
 
@@ -38,10 +35,7 @@ def add_photo_routes(api: APIRouter, service: Service) -> None:
     @api.post("/api/photos/forget")
     async def forget_photos(on: Chosen, body: ForgetPhotos) -> Response:
         """Remove the photos with these ids from a class, or move them to the class `move_to`."""
-        manifest = await service.change(
-            lambda: on.model.editor.forget_ids(body.name, body.photos, body.move_to), on.model
-        )
-        return Json({"revision": manifest.revision, "change": manifest.change})
+        return await changed(service, on, lambda: on.model.editor.forget_ids(body.name, body.photos, body.move_to))
 
     @api.get("/api/albums", include_in_schema=False)
     def albums(on: Chosen) -> Response:
@@ -55,23 +49,19 @@ def add_photo_routes(api: APIRouter, service: Service) -> None:
         return Json({"revision": draft.manifest.revision, "classes": classes})
 
     @api.get("/api/albums/{class_id}", include_in_schema=False)
-    async def album(on: Chosen, class_id: str) -> Response:
-        """One class's kept photos. Its id still holds if someone renames it meanwhile."""
-
-        def listed() -> list[dict[str, Any]]:
-            for entry in on.model.store.manifest().classes:
-                if entry.id == class_id:
-                    with suppress(EdgeCilError):  # it has just been changed, and the page will ask again
-                        return on.model.photos(entry.name)
-            raise HTTPException(404, "there is no class with this id")
-
-        return Json(await service.run(listed))
+    def album(on: Chosen, class_id: str) -> Response:
+        """One class's kept photos. It does not look for suspects, which takes seconds in a large model."""
+        draft = on.model.editor.read()
+        for entry in draft.manifest.classes:
+            if entry.id == class_id:
+                return Json([one for one in list_photos(draft, entry.name, {}) if _is_kept(draft, one["id"])])
+        raise HTTPException(404, "there is no class with this id")
 
     @api.get("/api/suspects", include_in_schema=False)
     async def suspects(on: Chosen) -> Response:
-        """Each class that has suspect photos, with their number."""
+        """The suspect photos of all classes, worst first."""
         listed = await service.run(lambda: on.model.photos(kept_only=False))
-        return Json(list(Counter(photo["label"] for photo in listed if photo["suspect"]).items()))
+        return Json([photo for photo in listed if photo["suspect"]])
 
     @api.get("/api/changes", include_in_schema=False)
     def changes(on: Chosen) -> Response:
@@ -84,4 +74,8 @@ def add_photo_routes(api: APIRouter, service: Service) -> None:
 
 
 def _cover(draft: Draft, entry: ClassEntry) -> str | None:
-    return next((id_ for id_ in draft.photos(entry).ids[:COVER_TRIES] if draft.store.kept.path(id_).exists()), None)
+    return next((id_ for id_ in draft.photos(entry).ids[:COVER_TRIES] if _is_kept(draft, id_)), None)
+
+
+def _is_kept(draft: Draft, photo: str) -> bool:
+    return draft.store.kept.path(photo).exists()

@@ -3,20 +3,19 @@
 import io
 import threading
 from collections.abc import Callable, Sequence
-from itertools import count
-from time import perf_counter, thread_time, time_ns
+from time import perf_counter, thread_time
 from typing import Any
 
 from PIL import Image
 
 from edge_cil_runtime.images import open_image
+from edge_cil_runtime.pipeline.pipeline import Pipeline
 from edge_cil_runtime.results import Result
 
 PREVIEW_SIDE = 960
-PREVIEW_SHARE = 0.05  # the fraction of one core that previews may use, for any frame size, cameras and viewers
+# The fraction of one core that all previews together may use: while a camera keeps up, and while it drops frames.
+PREVIEW_LOAD, BUSY_PREVIEW_LOAD = 0.1, 0.025
 LARGE_SIDE = 1280  # of a picture in which boxes are drawn, or defects looked for
-
-_stamps = count(time_ns() // 1000)  # they go on rising after a restart
 
 
 def encode(image: Image.Image, kind: str, **options: Any) -> bytes:
@@ -47,14 +46,14 @@ def preview_of(result: Result) -> Image.Image:
 
 
 class Preview:
-    """Makes one file of a camera's newest frame for all viewers, and no more often than its share of a core allows."""
+    """Encodes a camera's newest frame once for all viewers, and no more often than the allowed load permits."""
 
-    def __init__(self, make: Callable[[Sequence[Result]], bytes], cameras: int) -> None:
-        self.stamp, self.content = 0, b""
-        self._make, self._share = make, PREVIEW_SHARE / cameras
+    def __init__(self, make: Callable[[Sequence[Result]], bytes], pipeline: Pipeline, cameras: int) -> None:
+        self.content = b""
+        self._make, self._pipeline, self._cameras = make, pipeline, cameras
         self._lock = threading.Lock()
         self._result: Result | None = None
-        self._due = 0.0
+        self._due, self._dropped = 0.0, 0
 
     def is_stale(self, results: Sequence[Result]) -> bool:
         return results[0] is not self._result and perf_counter() >= self._due
@@ -63,6 +62,8 @@ class Preview:
         with self._lock:
             if self.is_stale(results):
                 started, spent = perf_counter(), thread_time()
-                self.content, self._result, self.stamp = self._make(results), results[0], next(_stamps)
-                self._due = started + min(1, (thread_time() - spent) / self._share)
+                self.content, self._result = self._make(results), results[0]
+                before, self._dropped = self._dropped, self._pipeline.counts["dropped"]
+                load = (BUSY_PREVIEW_LOAD if self._dropped > before else PREVIEW_LOAD) / self._cameras
+                self._due = started + min(1, (thread_time() - spent) / load)
             return self.content

@@ -82,7 +82,8 @@ class ReviewFiles:
                 thumbnail = np.frombuffer(frame.thumbnail, np.uint8)
                 arrays = {"pixels": frame.pixels, "thumbnail": thumbnail, "embedding": frame.embedding}
                 write_atomically(path, serialise(arrays))
-        if (dismissals := serialise({"embeddings": np.array(dismissed, np.float32)})) != self._dismissals:
+        dismissals = serialise({"embeddings": np.array(dismissed, np.float32)})
+        if dismissals != self._dismissals or not self._dismissed.exists():
             write_atomically(self._dismissed, dismissals)
             self._dismissals = dismissals
         index = _Index(embedding_key=embedding_key, groups=list(map(_stored, groups)))

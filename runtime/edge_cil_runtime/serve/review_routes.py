@@ -45,7 +45,7 @@ def add_review_routes(api: APIRouter, service: Service) -> None:
             photos = [NamedImage(frame.pixels, frame.camera) for frame in waiting.values()]
             view, *others = {frame.view for frame in waiting.values()}
             report = service.teach_once(on.model, body.name, photos, view=None if others else view, **body.marks())
-            queue.settle_taught(waiting)
+            queue.resolve_taught(waiting)
             queue.leave_out(body.left_out)
             queue.save()
             return report
@@ -54,7 +54,7 @@ def add_review_routes(api: APIRouter, service: Service) -> None:
 
     @api.post("/api/review/hold", status_code=204)
     def hold(on: Chosen, frames: FrameIds) -> None:
-        """Keep these frames from making way for newer ones, for ten minutes."""
+        """Keep these frames in the queue for ten minutes, even if it fills up."""
         queues[on.model].hold(frames)
 
     @api.post("/api/review/dismiss", status_code=204)

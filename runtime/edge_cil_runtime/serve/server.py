@@ -18,6 +18,7 @@ from edge_cil_runtime.serve.service import Service
 
 SHUTDOWN_WAIT = 2  # seconds for requests under way
 SHORTEST_TOKEN = 8
+UNSENT_BYTES = 2**15
 
 
 class WebServer:
@@ -70,4 +71,7 @@ def _listen(address: str) -> socket.socket:
         raise EdgeCilError(f"cannot listen on {host}:{port}: {cause}") from error
     # Connections inherit this. Without it, each response's body waits for its headers to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_NOTSENT_LOWAT"):  # Windows lacks it
+        # A page on a slow network then skips pictures, and the kernel does not queue megabytes of old ones.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
     return listener

@@ -26,7 +26,7 @@ from edge_cil_runtime.teach.editor import Conflict
 from edge_cil_runtime.teach.intake import NamedImage
 from edge_cil_runtime.teach.report import TeachReport
 
-AT_ONCE = 2  # requests that are worked on; each may hold a decoded image, and takes processor time from the camera
+WORKERS = 2  # slow requests at a time; each may hold a decoded image, and takes processor time from the camera
 REVIEW_BACKLOG = 4  # frames
 
 Value = TypeVar("Value")
@@ -82,7 +82,7 @@ class Service:
             pipeline.sinks += [self.monitors[pipeline.name], self.log]
             pipeline.sinks += [Background(self.reviews[one], True, REVIEW_BACKLOG) for one in pipeline.models]
             pipeline.sinks += [ItemCollector(self.items, pipeline)]
-        self._places = asyncio.Semaphore(AT_ONCE)
+        self._workers = asyncio.Semaphore(WORKERS)
         self._teaching_once = threading.Lock()
 
     def target(self, camera: str | None, zone: str | None) -> Target:
@@ -95,7 +95,7 @@ class Service:
 
     async def run(self, work: Callable[[], Value]) -> Value:
         """Do slow work off the server's thread. Work that has begun is finished before the server stops."""
-        async with self._places:
+        async with self._workers:
             return await asyncio.to_thread(work)
 
     async def change(self, work: Callable[[], Value], model: Model) -> Value:
@@ -120,7 +120,10 @@ class Service:
 
     def overview(self) -> dict[str, Any]:
         """Return all that the page shows besides pictures and lists."""
-        models = [self._describe_model(model) | {"review_kept": self.reviews[model].is_kept} for model in self.models]
+        models = [
+            self._describe_model(model) | {"review_kept": queue.is_kept, "review_groups": queue.group_count}
+            for model, queue in self.reviews.items()
+        ]
         cameras = [
             _describe_camera(monitor)
             | {"layout": self.layouts[monitor].describe()}

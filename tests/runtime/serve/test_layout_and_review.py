@@ -99,6 +99,21 @@ def test_the_review_queue_and_its_dismissals_outlast_the_run(serve, good_model, 
         assert taught.json()["added"] == 1 and not list(good_model.rglob("*.frame"))
 
 
+def test_a_purge_empties_the_review_queue_of_a_running_camera(serve, good_model, photos):
+    served = serve(good_model, photos / "extra/spring/000.jpg")
+    [group] = until(lambda: served.client.get("/api/review").json())
+    served.client.post("/api/review/dismiss", json={"frames": []})  # it saves the queue at once
+    assert list(good_model.rglob("*.frame"))
+    served.camera.show(photos / "first/gear/000.jpg")
+    until(lambda: served.predictions[-1].label == "gear")
+    served.model.purge()
+    served.model.rename("bolt", "screw")  # so that the purge need not be the revision that the camera loads
+    served.model.refresh()
+    assert served.client.get("/api/review").json() == []
+    assert served.client.get(f"/api/review/{group['frames'][0]}.jpg").status_code == 404
+    until(lambda: not list(good_model.rglob("*.frame")))
+
+
 def test_reused_frames_do_not_dilute_the_late_ones():
     pace = Pace()
     for number, latency_ms in enumerate([30, None, None, 50, None, 10, 40, None, None]):

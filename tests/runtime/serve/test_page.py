@@ -1,8 +1,12 @@
-"""The page, in a real browser. Any error on its console fails a test."""
+"""The page, in a real browser. Any error on its console fails a test.
+
+Most tests have two clients: a phone that is tapped, and a desktop that is mostly worked with the keys.
+"""
 
 import re
 import shutil
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,13 +15,27 @@ from playwright.sync_api import expect
 
 import edge_cil
 from edge_cil.demo.belt import EMPTY, write_photos
+from edge_cil_runtime.serve.class_routes import MAX_PHOTOS
 from edge_cil_runtime.serve.server import WebServer
-from tests.rig import CHROMIUM, FFMPEG, MEDIAMTX, PATIENCE, RtspCamera, chromium, crowded_pictures, running, until
+from tests.rig import (
+    CHROMIUM,
+    FFMPEG,
+    MEDIAMTX,
+    PATIENCE,
+    RtspCamera,
+    StandInCamera,
+    chromium,
+    crowded_pictures,
+    running,
+    until,
+)
 
 pytestmark = [pytest.mark.workstation, pytest.mark.skipif(not CHROMIUM, reason="chromium is not installed")]
 MARKUP, LONG_NAME, TOKEN = "<b>Äpfel</b>", "Arla-Ecological-Medium-Fat-Milk", "a-token-for-tests"
 DESKTOP = {"viewport": {"width": 1280, "height": 800}}
 PHONE = {"viewport": {"width": 320, "height": 640}, "has_touch": True, "is_mobile": True}
+NO_PHOTO = {"name": "empty.jpg", "mimeType": "image/jpeg", "buffer": b"x"}
+MAX_TABS = 60
 expect.set_options(timeout=1000 * PATIENCE)
 
 
@@ -54,6 +72,17 @@ def visit(browser):
     assert all(re.match(r"data:|(blob:)?http://(127\.0\.0\.1|device\.test):", url) for url in requests)
 
 
+@pytest.fixture
+def visit_twice(serve, visit):
+    """Serves a model, and returns that with a desktop's page and a phone's."""
+
+    def start(folder, photo=None, screen="watch", refusals=None, fps=5):
+        served = serve(folder, photo, fps=fps)
+        return served, *(visit(f"{served.server.url}#{screen}", size, refusals) for size in (DESKTOP, PHONE))
+
+    return start
+
+
 @pytest.fixture(scope="module")
 def blank(tmp_path_factory, real):
     folder = shutil.copytree(real, tmp_path_factory.mktemp("blank") / "model")
@@ -73,8 +102,39 @@ def button(page, name):
     return page.get_by_role("button", name=name, exact=True).locator("visible=true")
 
 
+def is_phone(page):
+    return page.viewport_size == PHONE["viewport"]
+
+
+def tab_to(target, key="Tab"):
+    """Fails unless the key alone reaches it."""
+    element = target.element_handle()
+    element.wait_for_element_state("visible")
+    for _ in range(MAX_TABS):
+        if element.evaluate("(one) => one === document.activeElement"):
+            return
+        target.page.keyboard.press(key)
+    pytest.fail(f"{key} does not reach {target}")
+
+
+def activate(target, key="Tab"):
+    """With a finger on a phone, and else with the keys."""
+    expect(target).to_be_enabled()
+    if is_phone(target.page):
+        return target.tap()
+    tab_to(target, key)
+    target.page.keyboard.press("Enter")
+
+
+def drop(target, paths):
+    box, session = target.bounding_box(), target.page.context.new_cdp_session(target.page)
+    data = {"items": [], "files": list(map(str, paths)), "dragOperationsMask": 1}
+    for kind in ("dragEnter", "dragOver", "drop"):
+        session.send("Input.dispatchDragEvent", {"type": kind, "x": box["x"] + 9, "y": box["y"] + 9, "data": data})
+
+
 def go(page, screen):
-    page.get_by_role("navigation").get_by_role("link", name=screen).click()
+    activate(page.get_by_role("navigation").get_by_role("link", name=screen), "Shift+Tab")
     expect(page.locator("nav [aria-current]")).to_contain_text(screen)
 
 
@@ -96,7 +156,7 @@ def drag(page, stage, start, end):
     path = [
         {"x": box["x"] + x * box["width"], "y": box["y"] + y * box["height"]} for x, y in np.linspace(start, end, 4)
     ]
-    if page.viewport_size == PHONE["viewport"]:
+    if is_phone(page):
         session = page.context.new_cdp_session(page)
         for kind, point in zip(["Start", "Move", "Move", "Move", "End"], [*path, None], strict=True):
             session.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": [point] if point else []})
@@ -122,133 +182,126 @@ def assert_readable(page):
     }""")
 
 
-@pytest.mark.parametrize("screens", [(DESKTOP, PHONE), (PHONE, DESKTOP)], ids=["desktop", "phone"])
-def test_a_newcomer_does_each_job_while_a_colleague_watches(tmp_path, serve, visit, empty_model, photos, screens):
+def test_two_newcomers_take_the_first_steps_and_sort_photos(tmp_path, visit_twice, empty_model, photos):
     write_photos(tmp_path, [EMPTY], 1)
-    served = serve(empty_model, tmp_path / EMPTY / "000.jpg")
-    page, other = (visit(served.server.url, screen) for screen in screens)
-    report, label = page.locator("#report"), other.locator("#cameras .label")
+    served, desktop, phone = visit_twice(empty_model, tmp_path / EMPTY / "000.jpg")
 
-    page.get_by_role("link", name="Mark where things will be").click()
-    drag(page, page.locator("#setup .stage"), (0.05, 0.02), (0.95, 0.98))
-    expect(page.locator("#saved")).to_have_text("Saved")
+    phone.get_by_role("link", name="Mark where things will be").tap()
+    drag(phone, phone.locator("#setup .stage"), (0.05, 0.02), (0.95, 0.98))
+    expect(phone.locator("#saved")).to_have_text("Saved")
     assert tuple(vars(served.stream.region).values()) == pytest.approx((0.05, 0.02, 0.9, 0.96), abs=0.01)
-    expect(other.locator("#cameras .regions .shape")).to_have_count(1)
-    assert_readable(page)
+    expect(desktop.locator("#cameras .regions .shape")).to_have_count(1)
+    assert_readable(phone)
 
-    go(page, "Watch")
-    page.get_by_role("link", name="Record the place with nothing").click()
-    expect(page.locator("#record")).to_be_focused()
-    page.keyboard.down("Space")
-    expect(page.locator("#burst img").nth(3)).to_be_attached()
-    page.keyboard.up("Space")
-    expect(report).to_contain_text("empty: 1 photo added")  # a still picture counts once
-    expect(label).to_have_text("empty")
-    assert served.model.snapshot.empty_labels == {"empty"}
+    for page in (desktop, phone):
+        activate(page.get_by_role("link", name="Record the place with nothing"))
+        expect(page.locator("#record")).to_be_focused()
+        for part in ("#teach .stage img", "#record"):
+            expect(page.locator(part)).to_be_in_viewport(ratio=1)
+    desktop.keyboard.down("Space")
+    expect(desktop.locator("#burst img").nth(3)).to_be_attached()
+    desktop.keyboard.up("Space")
+    expect(desktop.locator("#report")).to_contain_text("empty: 1 photo added")  # a still picture counts once
+    expect(phone.locator("#seeing")).to_have_text("empty")
+    expect(phone.locator("#steps .next")).to_contain_text("Name a thing")
 
     (tmp_path / "notes.jpg").write_text("no photo")
     (tmp_path / "cut.jpg").write_bytes((photos / "extra/key/000.jpg").read_bytes()[:2000])
     files = [tmp_path / "notes.jpg", *sorted((photos / "extra/key").iterdir()), photos / "extra/spring/000.jpg"]
-    page.get_by_label("Class name").fill("")
-    page.locator("#add-files").set_input_files([*files, tmp_path / "cut.jpg"])
-    expect(page.get_by_text("Type a name for it first.")).to_be_visible()
-    page.keyboard.type(MARKUP)
-    button(page, "Teach 9 photos").dblclick()
-    expect(report).to_contain_text(re.compile(r"7 photos added.*notes\.jpg.*cut\.jpg"))
-    assert served.model.snapshot.empty_labels == {"empty"}
+    phone.get_by_label("Class name").fill("")
+    phone.locator("#add-files").set_input_files([*files, tmp_path / "cut.jpg"])
+    expect(phone.get_by_text("Type a name for it first.")).to_be_in_viewport()
+    phone.keyboard.type(MARKUP)
+    button(phone, "Teach 9 photos").dblclick()
+    expect(phone.locator("#report")).to_contain_text("7 photos added")
+    assert served.model.snapshot.empty_labels == {"empty"}  # the phone had "Nothing" chosen for the earlier name
     served.camera.show(photos / "extra/key/001.jpg")
-    expect(label).to_have_text(MARKUP)
-    assert page.locator("b", has_text="Äpfel").count() == 0
+    expect(desktop.locator("#seeing")).to_have_text(MARKUP)
+    assert phone.locator("b", has_text="Äpfel").count() == 0
 
-    go(other, "Photos")
-    other.get_by_role("button", name=MARKUP).click()
-    button(other, "Rename").press("Enter")
-    other.keyboard.type(LONG_NAME)
-    other.keyboard.press("Enter")
-    expect(page.get_by_label("Class name")).to_have_value(LONG_NAME)
-    expect(page.locator("#seeing")).to_have_text(LONG_NAME)
-    expect(report).to_be_hidden()
-    assert_readable(page)
+    go(desktop, "Photos")
+    activate(desktop.get_by_role("button", name=MARKUP))
+    activate(button(desktop, "Rename"))
+    desktop.keyboard.type(f"{LONG_NAME}\n")
+    expect(phone.get_by_label("Class name")).to_have_value(LONG_NAME)
+    expect(phone.locator("#seeing")).to_have_text(LONG_NAME)
+    expect(phone.locator("#report")).to_be_hidden()
+    expect(phone.locator("#skipped")).to_contain_text(re.compile(r"notes\.jpg.*cut\.jpg"))
+    assert_readable(phone)
 
-    go(page, "Photos")
-    assert_readable(page)
-    page.get_by_role("button", name=f"{LONG_NAME} 7 photos · 1 suspect").click()
-    tiles = page.locator("#gallery button")
-    expect(tiles.first).to_contain_text("Unlike the others")
-    tiles.first.press("Space")
-    assert_readable(page)
-    page.get_by_label("Class to move them to").fill("spring")
-    page.keyboard.press("Enter")
-    expect(other.locator("#gallery button")).to_have_count(6)
-    expect(tiles).to_have_count(6)
-    tiles.nth(0).click()
-    tiles.nth(1).click()
-    button(page, "Remove").dblclick()
-    expect(tiles).to_have_count(4)
+    go(phone, "Photos")
+    activate(phone.get_by_role("button", name=f"{LONG_NAME} 7 photos · 1 suspect"))
+    galleries = [page.locator("#gallery button") for page in (desktop, phone)]
+    for tiles in galleries:
+        expect(tiles.first).to_contain_text("Unlike the others")
+    galleries[1].first.tap()
+    assert_readable(phone)
+    phone.get_by_label("Class to move them to").fill("spring")
+    button(phone, "Move").tap()
+    expect(galleries[0]).to_have_count(6)
+    expect(desktop.locator("#album-help")).to_contain_text("Choose photos")  # their order is now final
+    activate(galleries[0].first)
+    desktop.keyboard.press("ArrowRight")
+    desktop.keyboard.press("Space")
+    assert_readable(desktop)
+    activate(button(desktop, "Remove"))
+    expect(galleries[1]).to_have_count(4)
     assert names(served) == {"empty": 1, LONG_NAME: 4, "spring": 1}
 
-    go(page, "History")
-    change = page.locator("#changes li", has_text=f"rename {MARKUP}")
+    go(phone, "History")
+    change = phone.locator("#changes li", has_text=f"rename {MARKUP}")
     expect(change).to_contain_text(served.model.store.device)
-    assert_readable(page)
-    change.get_by_role("button", name="Go back").press("Enter")
-    expect(other.locator("#gallery button")).to_have_count(7)
-    go(page, "Watch")
-    expect(page.locator("#cameras .label")).to_have_text(LONG_NAME)
-    assert_readable(page)
+    assert_readable(phone)
+    activate(change.get_by_role("button", name="Go back"))
+    expect(galleries[0]).to_have_count(7)
+    for page in (desktop, phone):
+        go(page, "Watch")
+        expect(page.locator("#cameras .label")).to_have_text(LONG_NAME)
+        assert_readable(page)
 
 
-def test_undo_takes_back_only_what_it_names(serve, visit, good_model):
-    served = serve(good_model)
-    first, second = (visit(f"{served.server.url}#photos", screen, "409") for screen in (DESKTOP, PHONE))
-    for page, name in ((first, "bolt"), (second, "gear")):
+def test_undo_takes_back_only_what_it_names(visit_twice, good_model):
+    served, desktop, phone = visit_twice(good_model, screen="photos", refusals="409")
+    for page, name in ((desktop, "bolt"), (phone, "gear")):
         page.get_by_role("button", name=name).click()
         button(page, "Forget").dblclick()
         expect(page.locator("#toast")).to_contain_text(f"Forgot {name}")
-        first.locator("#toast-action").focus()  # so that its message stays
-    first.keyboard.press("Enter")
-    expect(first.locator("#toast")).to_contain_text("there is a newer change: forget gear")
+        desktop.locator("#toast-action").focus()  # so that its message stays
+    desktop.keyboard.press("Enter")
+    expect(desktop.locator("#toast")).to_contain_text("there is a newer change: forget gear")
     assert names(served).keys() == {"washer", "bracket", "fuse"}
 
-    go(first, "History")
-    for named in ("forget gear", "forget bolt", "bracket: removed, with 8 photos; fuse: removed"):
-        expect(first.locator("#undo-row")).to_contain_text(named)
-        expect(first.locator("#undo")).not_to_have_attribute("aria-busy", "true")
-        first.locator("#undo").press("Enter")
-    expect(second.locator("#classes li")).to_have_count(3)
-    first.reload()
-    for named in ("fuse: new", "forget bolt"):
-        expect(first.locator("#redo-row")).to_contain_text(named)
-        expect(first.locator("#redo")).not_to_have_attribute("aria-busy", "true")
-        first.locator("#redo").click()
-    expect(first.locator("#redo-row")).to_contain_text("forget gear")
+    def take_step(page, step, named):
+        expect(page.locator(f"#{step}-row")).to_contain_text(named)
+        activate(page.locator(f"#{step}"))
+
+    for page in (desktop, phone):
+        go(page, "History")
+    take_step(desktop, "undo", "forget gear")
+    take_step(phone, "undo", "forget bolt")
+    take_step(desktop, "undo", "bracket: removed, with 8 photos; fuse: removed")
+    expect(desktop.locator("#redo-row")).to_contain_text("fuse: new")
+    phone.reload()
+    take_step(phone, "redo", "fuse: new")
+    take_step(desktop, "redo", "forget bolt")
+    expect(phone.locator("#redo-row")).to_contain_text("forget gear")
     assert names(served).keys() == {"gear", "washer", "bracket", "fuse"}
-    served.client.post("/api/classes/rename", json={"name": "fuse", "new_name": "plug"})
-    expect(first.locator("#redo-row")).to_be_hidden()
+
+    go(desktop, "Photos")
+    activate(desktop.get_by_role("button", name="fuse"))
+    activate(button(desktop, "Rename"))
+    desktop.keyboard.type("Gear\n")
+    activate(button(desktop, "Merge them"), "Shift+Tab")
+    expect(phone.locator("#undo-row")).to_contain_text("fuse: new, with 8 photos")
+    expect(phone.locator("#redo-row")).to_be_hidden()
+    assert names(served) == {"gear": 16, "washer": 8, "bracket": 8}
 
 
-def test_what_vanishes_before_it_is_loaded_is_no_error(serve, visit, good_model, photos):
-    served = serve(good_model, photos / "extra/key/000.jpg")
-    page = visit(served.server.url, DESKTOP)
-    gone = ["photos/0123456789abcdef.jpg", "items/0.jpg", "review/0.jpg", "albums/0"]
-    requests = [*([path, {}] for path in gone), ["albums", {"at": {"zone": "renamed"}}]]
-    statuses = page.evaluate(
-        """async (requests) => {
-            const { call } = await import("./api.js");
-            return Promise.all(requests.map((request) => call(...request).catch((error) => error.status)));
-        }""",
-        requests,
-    )
-    assert statuses == [404] * len(requests)
-    assert {served.client.get(f"/api/{path}").status_code for path in gone} == {404}
-
-
-def test_a_review_group_stays_as_it_was_when_typing_began(serve, visit, empty_model, photos, monkeypatch):
+def test_a_review_group_stays_as_it_was_when_typing_began(visit_twice, empty_model, photos, monkeypatch):
     monkeypatch.setattr("edge_cil_runtime.serve.review.ALIKE", -1)
     monkeypatch.setattr("edge_cil_runtime.sinks.uncertain.NEAR_DUPLICATE", 0.9999)
     keys = sorted((photos / "extra/key").iterdir())
-    served = serve(empty_model, keys[0])
-    page, other = (visit(f"{served.server.url}#teach", screen, "409") for screen in (PHONE, DESKTOP))
+    served, other, page = visit_twice(empty_model, keys[0], "teach", "409")
     frames = page.locator("#groups .strip button")
 
     def show(number):
@@ -269,9 +322,9 @@ def test_a_review_group_stays_as_it_was_when_typing_began(serve, visit, empty_mo
     assert_readable(page)
     page.keyboard.press("Enter")
     expect(page.locator("#toast")).to_contain_text("key: 3 photos added")
+    page.locator("#toast-action").focus()  # so that its message stays
     expect(page.locator("#groups li", has_text="left out").locator(".strip button")).to_have_count(2)
 
-    page.locator("#toast-action").focus()
     other.keyboard.press("Enter")
     expect(other.locator("#toast")).to_contain_text("already been taught, as 'key'")
     assert names(served) == {"key": 3}
@@ -280,85 +333,131 @@ def test_a_review_group_stays_as_it_was_when_typing_began(serve, visit, empty_mo
     assert names(served) == {}
 
 
-def test_zones_and_a_line_are_drawn_and_items_are_counted_and_taught(serve, visit, empty_model):
+def test_zones_and_a_line_are_drawn_and_items_are_counted_and_taught(visit_twice, empty_model):
     pictures = crowded_pictures()
-    served = serve(empty_model, Image.fromarray(pictures[0]))
-    page, other = visit(f"{served.server.url}#setup", DESKTOP), visit(served.server.url, PHONE)
-    expect(page.locator("#setup .stage img")).to_be_visible()
-    page.get_by_label("What to do here").select_option("many")
-    button(page, "Add a line").press("Enter")
-    page.get_by_label("End 2 of the line").press("ArrowRight")
-    until(lambda: page.wait_for_timeout(50) or served.stream.zones[0].line == pytest.approx((0.5, 0, 0.52, 1)))
-    expect(other.locator("#cameras .line")).to_have_count(1)
+    served, desktop, phone = visit_twice(empty_model, Image.fromarray(pictures[0]), "setup", fps=20)
+    expect(phone.locator("#setup .stage img")).to_be_visible()
+    phone.get_by_label("What to do here").select_option("many")
+    activate(button(desktop, "Add a line"))
+    tab_to(desktop.get_by_label("End 2 of the line"), "Shift+Tab")
+    desktop.keyboard.press("ArrowRight")
+    expect(phone.locator("#setup line")).to_have_attribute("x2", "0.52")
+    assert served.stream.zones[0].line == pytest.approx((0.5, 0, 0.52, 1))
 
     def play(part):
         for picture in part:
             served.camera.show(picture)
             served.client.post("/api/trigger")
 
+    go(desktop, "History")  # drawing the pictures would only slow the test down
+    go(phone, "Watch")
     play(pictures[: len(pictures) // 2])
-    expect(other.locator("#cameras .objects .shape").first).to_be_visible()
+    expect(phone.locator("#cameras .objects .shape").first).to_be_visible()
     play(pictures[len(pictures) // 2 :])
-    expect(other.locator("#cameras .label")).to_have_text("4 items")
-    expect(other.locator("#items li")).to_have_count(4)
-    assert_readable(other)
-    other.locator("#items button").first.press("Enter")
-    other.get_by_label("Name for this item").fill("gear")
-    other.keyboard.press("Enter")
-    expect(other.locator("#toast")).to_contain_text("gear: 1 photo added")
-    other.once("dialog", lambda question: question.accept())
-    button(other, "Count from zero").click()
-    expect(other.locator("#cameras .label")).to_have_text("0 items")
+    go(desktop, "Watch")
+    for page, number, name in ((desktop, 0, "gear"), (phone, 1, "key")):
+        expect(page.locator("#cameras .label")).to_have_text("4 items")
+        expect(page.locator("#items li")).to_have_count(4)
+        assert_readable(page)
+        activate(page.locator("#items button").nth(number))
+        page.get_by_label("Name for this item").fill(name)
+        page.keyboard.press("Enter")
+        expect(page.locator("#toast")).to_contain_text(f"{name}: 1 photo added")
+    phone.once("dialog", lambda question: question.accept())
+    button(phone, "Count from zero").tap()
+    expect(desktop.locator("#cameras .label")).to_have_text("0 items")
 
-    button(page, "Remove the line").click()
-    page.get_by_label("What to do here").select_option("state")
-    button(page, "Add a zone").press("Enter")
-    page.keyboard.press("Shift+ArrowLeft")
-    drag(page, page.locator("#setup .stage"), (0.7, 0.1), (0.9, 0.9))
-    page.get_by_label("Zone name").last.fill(MARKUP)
-    page.keyboard.press("Tab")
-    expect(other.locator("#cameras h3")).to_have_text(["Zone 1", MARKUP])
-    expect(page.locator("#saved")).to_have_text("Saved")
+    go(desktop, "Set up")
+    activate(button(desktop, "Remove the line"))
+    desktop.get_by_label("What to do here").select_option("state")
+    activate(button(desktop, "Add a zone"))
+    desktop.keyboard.press("Shift+ArrowLeft")
+    drag(desktop, desktop.locator("#setup .stage"), (0.7, 0.1), (0.9, 0.9))
+    desktop.get_by_label("Zone name").last.fill(MARKUP)
+    desktop.keyboard.press("Tab")
+    expect(phone.locator("#cameras h3")).to_have_text(["Zone 1", MARKUP])
+    expect(desktop.locator("#saved")).to_have_text("Saved")
     again = served.model.stream(served.camera.source, adapt="off")
     assert [(zone.name, zone.zone.dwell) for zone in again.zones] == [("Zone 1", 2), (MARKUP, 2)]
     assert again.zones[0].zone.roi == pytest.approx((0.25, 0.25, 0.38, 0.4))
 
 
-def test_boxes_are_drawn_and_then_found(serve, visit, empty_model, photos):
-    served = serve(empty_model, photos / "extra/key/000.jpg")
-    page = visit(f"{served.server.url}#teach", PHONE)
-    expect(page.locator("#teach .stage img")).to_be_visible()
-    button(page, "Draw boxes").click()
-    drag(page, page.locator("#boxes .stage"), (0.25, 0.2), (0.75, 0.8))
-    button(page, "Add a box").press("Enter")
-    page.keyboard.press("Delete")
-    page.get_by_label("Name for these boxes").fill("key")
-    page.keyboard.press("Enter")
-    expect(page.locator("#toast")).to_contain_text("key: 1 box added")
+def test_boxes_are_drawn_and_then_found(visit_twice, empty_model, photos):
+    served, desktop, phone = visit_twice(empty_model, photos / "extra/key/000.jpg", "teach")
+    for page in (desktop, phone):
+        expect(page.locator("#teach .stage img")).to_be_visible()
+    button(phone, "Draw boxes").tap()
+    drag(phone, phone.locator("#boxes .stage"), (0.25, 0.2), (0.75, 0.8))
+    phone.get_by_label("Name for these boxes").fill("key")
+
+    activate(button(desktop, "Draw boxes"))
+    for key in ("Delete", "Shift+ArrowRight"):
+        activate(button(desktop, "Add a box"))
+        desktop.keyboard.press(key)
+    expect(desktop.locator("#boxes .shape[tabindex]")).to_have_attribute("style", re.compile("width: 22"))
+
+    button(phone, "Teach the boxes").tap()
+    expect(phone.locator("#toast")).to_contain_text("key: 1 box added")
     [cutout] = served.model.editor.read().log.find("key").cutouts.values()
     assert cutout.box == pytest.approx((0.25, 0.2, 0.75, 0.8), abs=0.01)
-    expect(page.locator("#seeing")).to_contain_text("in view")
+    expect(desktop.locator("#seeing")).to_contain_text("in view")
 
 
-def test_good_parts_are_taught_and_a_reject_is_shown(tmp_path, serve, visit, empty_model, photos):
+def test_good_parts_are_taught_and_a_reject_is_shown(tmp_path, visit_twice, empty_model, photos):
     part, random = Image.open(photos / "first/gear/000.jpg"), np.random.default_rng(0)
     for number in range(4):
         noisy = np.asarray(part) + random.normal(0, 2, (part.height, part.width, 1))
         Image.fromarray(noisy.clip(0, 255).astype(np.uint8)).save(tmp_path / f"{number}.png")
-    served = serve(empty_model, tmp_path / "0.png")
-    page = visit(f"{served.server.url}#teach", DESKTOP)
-    page.get_by_label("Good parts").check()
-    add_photos(page, "gear", sorted(tmp_path.glob("*.png")))
-    expect(page.locator("#seeing")).to_contain_text("gear · Good")
-    go(page, "Watch")
+    served, desktop, phone = visit_twice(empty_model, tmp_path / "0.png")
+    go(desktop, "Teach")
+    desktop.get_by_label("Good parts").check()
+    add_photos(desktop, "gear", sorted(tmp_path.glob("*.png")))
+    expect(phone.locator("#cameras .verdict")).to_contain_text("Good")
     ImageDraw.Draw(part).rectangle((200, 150, 240, 190), "red")
     served.camera.show(part)
-    expect(page.locator("#cameras .verdict")).to_contain_text("Defect")
-    page.locator("#rejects button").first.click()
-    page.get_by_label("Name for this item").fill("gear")
-    page.locator("#teach-item").click()
-    expect(page.locator("#toast")).to_contain_text("gear: 1 photo added")
-    expect(page.locator("#cameras .verdict")).to_contain_text("Good")
+    expect(desktop.locator("#seeing")).to_contain_text("Defect")
+    phone.locator("#rejects button").first.tap()
+    phone.get_by_label("Name for this item").fill("gear")
+    phone.locator("#teach-item").tap()
+    expect(phone.locator("#toast")).to_contain_text("gear: 1 photo added")
+    expect(desktop.locator("#seeing")).to_contain_text("gear · Good")
+    assert_readable(phone)
+
+    tab_to(desktop.get_by_label("Good parts"))
+    for _ in range(2):
+        desktop.keyboard.press("ArrowLeft")
+    expect(desktop.locator("#kind-help")).to_contain_text("Teaching it as a thing ends that")
+    desktop.locator("#add-files").set_input_files(photos / "first/gear/001.jpg")
+    expect(phone.locator("#cameras .verdict")).to_be_empty()
+
+
+def test_each_of_several_cameras_is_watched_frozen_and_taught_from(visit, model, photos):
+    cameras = {name: StandInCamera(photos / f"test/{name}/000.jpg", 5) for name in ("gear", "fuse")}
+    with edge_cil.load(model) as loaded, ExitStack() as stack:
+        streams = [loaded.stream(replace(camera.source, name=name)) for name, camera in cameras.items()]
+        server = stack.enter_context(closing(WebServer("0", loaded, *streams)))
+        for stream in streams:
+            stack.enter_context(running(stream))
+        desktop, phone = pages = [stack.enter_context(visit(server.url, screen)) for screen in (DESKTOP, PHONE)]
+        for page in pages:
+            expect(page.locator("#cameras .label")).to_have_text(list(cameras))
+            activate(page.locator("summary").last)
+            assert_readable(page)
+        activate(button(desktop, "Freeze"))
+        expect(button(phone, "Resume")).to_be_visible()
+        assert [stream.adaptation.state == "frozen" for stream in streams] == [False, True]
+        activate(button(phone, "Resume"))
+        expect(button(desktop, "Freeze")).to_be_visible()
+
+        cameras["gear"].show(None)
+        expect(desktop.locator("#cameras .pill")).to_have_text(["Camera lost", "Live"])
+        go(phone, "Teach")
+        phone.get_by_label("Camera and zone").select_option(label="fuse")
+        expect(phone.locator("#seeing")).to_have_text("fuse")
+        phone.get_by_label("Class name").fill("plug")
+        phone.locator("#record").tap()
+        expect(phone.locator("#report")).to_contain_text("plug: 1 photo added")
+        assert [photo["source"] for photo in loaded.photos("plug")] == ["fuse"]
 
 
 @pytest.mark.skipif(not (MEDIAMTX and FFMPEG), reason="mediamtx or ffmpeg is not installed")
@@ -366,66 +465,93 @@ def test_from_another_address_through_a_lost_camera_and_a_lost_device(tmp_path, 
     with RtspCamera(tmp_path, video, fps=5) as camera, edge_cil.load(empty_model, budget_ms=1) as model:
         stream = model.stream(camera.url, adapt="off")
         with closing(WebServer("0", model, stream, token=TOKEN)) as server, running(stream):
-            page = visit(server.url.replace("127.0.0.1", "device.test"), PHONE, "401|503|net::")
-            page.get_by_label("Token", exact=True).fill("a-wrong-token")
-            page.keyboard.press("Enter")
-            expect(page.get_by_text("That token is not right")).to_be_in_viewport()
-            page.keyboard.type(TOKEN)
-            page.keyboard.press("Enter")
-            expect(page.locator(".advice")).to_contain_text(re.compile(r"100% of answers.*A budget of \d+ ms"))
-            assert "s3cret" not in page.content()
+            url = server.url.replace("127.0.0.1", "device.test")
+            phone, desktop = visit(url, PHONE, "401|net::"), visit(f"{url}#token={TOKEN}", DESKTOP, "503|net::")
+            phone.get_by_label("Token", exact=True).fill("a-wrong-token")
+            phone.keyboard.press("Enter")
+            expect(phone.get_by_text("That token is not right")).to_be_in_viewport()
+            phone.keyboard.type(f"{TOKEN}\n")
+            expect(phone.locator(".advice")).to_contain_text(re.compile(r"100% of answers.*A budget of \d+ ms"))
+            assert "s3cret" not in phone.content() and desktop.url == url
 
-            go(page, "Teach")
-            page.get_by_label("Class name").fill("part")
-            page.keyboard.press("Tab")
-            page.keyboard.down("Space")
-            expect(page.locator("#burst img").nth(2)).to_be_attached()
+            go(desktop, "Teach")
+            desktop.get_by_label("Class name").fill("part")
+            expect(desktop.locator("#record")).to_be_enabled()
+            tab_to(desktop.locator("#record"))
+            desktop.keyboard.down("Space")
+            expect(desktop.locator("#burst img").nth(2)).to_be_attached()
             camera.kill()
-            expect(page.locator("#report")).to_contain_text(re.compile("part: .* added.*ended early"))
-            expect(page.locator("#teach .curtain")).to_have_text("Camera lost")
-    page.mouse.wheel(0, 2000)
-    expect(page.locator("#offline")).to_be_in_viewport()
-    page.locator("#add-files").set_input_files({"name": "a.jpg", "mimeType": "image/jpeg", "buffer": b"x"})
-    expect(page.locator("#toast")).to_contain_text("The device does not answer")
+            expect(desktop.locator("#report")).to_contain_text(re.compile("part: .* added.*ended early"))
+            expect(phone.locator("#cameras .curtain")).to_have_text("Camera lost")
+    phone.mouse.wheel(0, 2000)
+    expect(phone.locator("#offline")).to_be_in_viewport()
+    desktop.locator("#add-files").set_input_files(NO_PHOTO)
+    expect(desktop.locator("#toast")).to_contain_text("The device does not answer")
 
 
-def test_a_disk_that_cannot_be_written_loses_nothing(serve, visit, model, photos, break_disk, monkeypatch):
-    served = serve(model, photos / "extra/key/000.jpg")
-    page, cause = visit(f"{served.server.url}#setup", PHONE, "507"), break_disk()
-    drag(page, page.locator("#setup .stage"), (0.4, 0.05), (0.6, 0.95))
-    expect(page.locator("#not-kept")).to_contain_text("only until it restarts")
-    assert served.stream.region.height == pytest.approx(0.9, abs=0.01)
-    go(page, "Teach")
-    page.get_by_label("Class name").fill("key")
-    page.locator("#add-files").set_input_files(photos / "extra/key/001.jpg")
-    expect(page.locator("#toast")).to_contain_text(f"The device cannot save this: {cause}.")
-    monkeypatch.undo()
-    button(page, "Teach 1 photo").click()
-    expect(page.locator("#report")).to_contain_text("key: 1 photo added")
+def test_a_full_or_read_only_disk_loses_nothing(small_disk, visit_twice, model, photos):
+    folder = shutil.copytree(model, small_disk.folder / "model")
+    served, desktop, phone = visit_twice(folder, photos / "extra/key/000.jpg", "setup", "507")
+    cases = [
+        (phone, small_disk.full, "no space left on device", (0.1, 0.05), (0.3, 0.95)),
+        (desktop, small_disk.read_only, "read-only file system", (0.6, 0.05), (0.9, 0.95)),
+    ]
+    for number, (page, broken, cause, start, end) in enumerate(cases, 1):
+        with broken():
+            drag(page, page.locator("#setup .stage"), start, end)
+            expect(page.locator("#saved")).to_have_text("Not saved")
+            expect(desktop.locator("#not-kept")).to_contain_text("only until it restarts")
+            assert served.stream.region.x == pytest.approx(start[0], abs=0.01)
+            go(page, "Teach")
+            page.get_by_label("Class name").fill("key")
+            page.locator("#add-files").set_input_files(photos / f"extra/key/00{number}.jpg")
+            expect(page.locator("#toast")).to_contain_text(f"The device cannot save this: {cause}.")
+        activate(button(page, "Teach 1 photo"))
+        expect(page.locator("#report")).to_contain_text(f"key: 1 photo added, {number} in all")
 
 
-def test_with_no_camera_photos_are_dropped_to_teach_and_to_classify(tmp_path, serve, visit, good_model, photos):
-    served = serve(good_model, token=TOKEN)
-    page = visit(f"{served.server.url}#token={TOKEN}", DESKTOP, "400")
-    expect(page.locator("#camera")).to_have_text("Uploads only")
-    assert page.url == served.server.url
+def test_with_no_camera_photos_are_dropped_to_teach_and_to_classify(tmp_path, visit_twice, model, photos):
+    served, desktop, phone = visit_twice(model, refusals="400")
+    expect(phone.locator("#camera")).to_have_text("Uploads only")
+    before = names(served)
 
-    go(page, "Teach")
-    page.get_by_label("Class name").fill("key")
-    folder = shutil.copytree(photos / "extra/key", tmp_path / "keys/inner").parent
+    # They take three requests, and the last has no readable photo.
+    folder, key = tmp_path / "keys/inner", (photos / "extra/key/000.jpg").read_bytes()
+    folder.mkdir(parents=True)
+    for number in range(MAX_PHOTOS):
+        (folder / f"{number}.jpg").write_bytes(key if number == 0 else b"x")
     (folder / "Thumbs.db").write_text("no photo")
-    loose = shutil.move(folder / "inner/000.jpg", tmp_path / "loose.jpg")
-    box, session = page.locator("#lesson").bounding_box(), page.context.new_cdp_session(page)
-    data = {"items": [], "files": [str(folder), str(loose)], "dragOperationsMask": 1}
-    for kind in ("dragEnter", "dragOver", "drop"):
-        session.send("Input.dispatchDragEvent", {"type": kind, "x": box["x"] + 9, "y": box["y"] + 9, "data": data})
-    expect(page.locator("#report")).to_contain_text("key: 6 photos added")
+    shutil.copytree(folder, tmp_path / "more", copy_function=shutil.copyfile)
+    shutil.copy(photos / "extra/key/001.jpg", tmp_path / "more/0.jpg")
+    go(desktop, "Teach")
+    desktop.get_by_label("Class name").fill("key")
+    drop(desktop.locator("#lesson"), [folder.parent, tmp_path / "more", folder / "1.jpg"])
+    expect(desktop.locator("#toast")).to_contain_text(
+        re.compile(r"key: 2 photos added.*399 files could not", re.DOTALL)
+    )
+    desktop.locator("#toast-action").focus()  # so that its message stays
 
-    go(page, "Watch")
-    page.locator("#try-file").set_input_files(photos / "test/key/000.jpg")
-    expect(page.locator("#try .label")).to_have_text("key")
-    served.model.rename("key", "Schlüssel")
-    served.model.refresh()
-    expect(page.locator("#try .label")).to_have_text("Schlüssel")
-    page.locator("#try-file").set_input_files({"name": "empty.jpg", "mimeType": "image/jpeg", "buffer": b"x"})
-    expect(page.locator("#toast")).to_contain_text("Cannot read empty.jpg")
+    phone.locator("#try-file").set_input_files(photos / "extra/key/000.jpg")
+    expect(phone.locator("#try .label")).to_have_text("key")
+    assert_readable(phone)
+    desktop.keyboard.press("Enter")
+    expect(phone.locator("#try .label")).not_to_have_text("key")
+    assert names(served) == before
+    phone.locator("#try-file").set_input_files(NO_PHOTO)
+    expect(phone.locator("#toast")).to_contain_text("Cannot read empty.jpg")
+
+
+def test_what_vanishes_before_it_is_loaded_is_no_error(serve, visit, model, photos):
+    served = serve(model, photos / "extra/key/000.jpg")
+    page = visit(served.server.url, DESKTOP)
+    gone = ["photos/0123456789abcdef.jpg", "items/0.jpg", "review/0.jpg", "albums/0"]
+    requests = [*([path, {}] for path in gone), ["albums", {"at": {"zone": "renamed"}}]]
+    statuses = page.evaluate(
+        """async (requests) => {
+            const { call } = await import("./api.js");
+            return Promise.all(requests.map((request) => call(...request).catch((error) => error.status)));
+        }""",
+        requests,
+    )
+    assert statuses == [404] * len(requests)
+    assert {served.client.get(f"/api/{path}").status_code for path in gone} == {404}

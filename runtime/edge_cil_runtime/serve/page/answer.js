@@ -19,9 +19,9 @@ export function labelOf({ label, objects }) {
   return objects ? `${plural(objects.length, "thing")} in view` : (label ?? "Unknown");
 }
 
-function fill(gauge, share) {
-  gauge.firstElementChild.style.width = `${100 * share}%`;
-  if (gauge.role) gauge.ariaValueNow = share;
+function fill(gauge, fraction) {
+  gauge.firstElementChild.style.width = `${100 * fraction}%`;
+  if (gauge.role) gauge.ariaValueNow = fraction;
 }
 
 // With no answer it is blank, so that an old one never looks live.

@@ -24,7 +24,7 @@ export function plain(message) {
 }
 
 async function refusal(response) {
-  const { detail = response.statusText } = await response.json().catch(() => ({}));
+  const { detail = response.statusText, unreadable } = await response.json().catch(() => ({}));
   const messages = {
     401: "The device needs its token.",
     429: "The device is busy. Try again in a moment.",
@@ -32,10 +32,10 @@ async function refusal(response) {
     502: OFFLINE,
     507: `The device cannot save this: ${detail.split(": ").at(-1).toLowerCase()}. Nothing was changed.`,
   };
-  return new Refusal(messages[response.status] ?? plain(detail), response.status);
+  return Object.assign(new Refusal(messages[response.status] ?? plain(detail), response.status), { unreadable });
 }
 
-// By default a request is about the chosen camera and zone.
+// By default a request is about the chosen camera and zone. A read of something that has just gone gets status 204.
 export async function call(path, { body, method = body ? "POST" : "GET", at = place(), query = {}, signal } = {}) {
   const token = localStorage.token, headers = token ? { Authorization: `Bearer ${token}` } : {};
   if (body && !(body instanceof FormData)) {
@@ -57,17 +57,17 @@ export const json = async (...request) => (await call(...request)).json();
 export const blob = async (...request) => (await call(...request)).blob();
 
 // Pictures need the token too, so the page fetches them itself, as they come into view.
-const sight = new IntersectionObserver((entries) => {
+const visibility = new IntersectionObserver((entries) => {
   for (const { target, isIntersecting } of entries) {
     if (!isIntersecting) continue;
-    sight.unobserve(target);
+    visibility.unobserve(target);
     target.fetchPicture().then((file) => imageOf(file, target), () => {});
   }
 }, { rootMargin: "300px" });
 
 export function loadWhenSeen(image, path, options) {
   image.fetchPicture = () => blob(path, options);
-  sight.observe(image);
+  visibility.observe(image);
 }
 
 // Returns a function that loads and shows something. An answer that a newer one has overtaken is dropped.

@@ -38,7 +38,7 @@ export async function change(path, body, at = place()) {
 }
 
 // The device refuses unless `expect` is still its revision, so nobody else's change is ever taken back.
-export async function travel(expect, to, at = place()) {
+export async function revert(expect, to, at = place()) {
   try {
     return await change("classes/undo", { expect, to }, at);
   } catch (error) {
@@ -48,12 +48,13 @@ export async function travel(expect, to, at = place()) {
   }
 }
 
-export function offerUndo(text, revision, at = place(), kind = "good") {
-  toast(text, kind, "Undo", async () => offerRedo(text, revision, (await travel(revision, undefined, at)).revision, at));
+// `before` is the revision to return to, if the change took more than one.
+export function offerUndo(text, revision, at = place(), kind = "good", before = undefined) {
+  toast(text, kind, "Undo", async () => offerRedo(text, revision, (await revert(revision, before, at)).revision, at));
 }
 
 export function offerRedo(text, revision, undoneAt, at = place()) {
   toast(`Undone: ${text.split("\n")[0]}`, null, "Redo", async () => {
-    offerUndo(text, (await travel(undoneAt, revision, at)).revision, at);
+    offerUndo(text, (await revert(undoneAt, revision, at)).revision, at);
   });
 }

@@ -1,12 +1,12 @@
-// Keeps the page in step with the device. A hidden tab lets go, so that it costs the device nothing.
+// Keeps the page in step with the device. A hidden tab disconnects, so that it costs the device nothing.
 
-import { OFFLINE, PATIENCE_MS, call, json, plain } from "./api.js";
+import { OFFLINE, PATIENCE_MS, call, plain } from "./api.js";
 import { $, sleep, tone, write } from "./dom.js";
 import { notify } from "./messages.js";
-import { camera, emit, isLive, on, state } from "./state.js";
+import { camera, emit, on, state } from "./state.js";
 import { conditionOf } from "./viewer.js";
 
-const RETRY_MS = 1000, PICTURE_MS = 100;
+const RETRY_MS = 1000, RECONNECT = Symbol("reconnect");
 const NOTICES = {
   camera_lost: ["The camera gives no picture.", "bad"],
   camera_back: ["The camera is back.", "good"],
@@ -15,10 +15,10 @@ const NOTICES = {
   uncertain_full: ["The folder for doubtful frames is full.", "doubt"],
   items_full: ["The folder for items' pictures is full.", "doubt"],
 };
-const GOOD_NEWS = /_back$|^synced/, UNTOLD = ["zones_changed", "correction_ended", "not_adapting"];
+const GOOD_NEWS = /_back$|^synced/, SILENT = ["zones_changed", "correction_ended", "not_adapting"];
 
 function showNotice({ event, message, camera: name }) {
-  if (UNTOLD.includes(event)) return;
+  if (SILENT.includes(event)) return;
   const [text, kind] = NOTICES[event] ?? [plain(message), GOOD_NEWS.test(event) ? "good" : "doubt"];
   notify(state.overview?.cameras.length > 1 ? `${name}: ${text}` : text, kind);
 }
@@ -37,8 +37,16 @@ function showOverview(overview) {
   if (state.overview) emit("overview");
 }
 
-async function listen() {
-  const connection = new AbortController();
+const HANDLERS = { status: showOverview, notice: showNotice, scene: (scene) => emit("scene", scene) };
+let connection = null, tokenGiven = null;
+
+// Only the pictures that this screen shows are asked for.
+function wantedPictures() {
+  const pictures = ["watch", "teach", "setup"].includes(state.screen);
+  return { pictures, camera: pictures && state.screen !== "watch" ? camera()?.name : null };
+}
+
+async function listen({ signal }) {
   let watchdog;
   const expectNews = () => {
     clearTimeout(watchdog);
@@ -46,17 +54,17 @@ async function listen() {
   };
   try {
     expectNews();
-    const response = await call("overview", { at: {}, signal: connection.signal });
+    const response = await call("overview", { at: {}, query: wantedPictures(), signal });
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     const read = () => reader.read().catch(() => ({ done: true }));
     $("login").close();
-    for (let rest = "", chunk; !document.hidden && !(chunk = await read()).done; ) {
+    for (let rest = "", chunk; !document.hidden && !(chunk = await read()).done && !signal.aborted; ) {
       expectNews();
       const events = (rest + chunk.value).split("\n\n");
       rest = events.pop();
       for (const event of events) {
         const [, kind, data] = event.match(/^event: (\w+)\ndata: (.*)$/);
-        (kind === "status" ? showOverview : showNotice)(JSON.parse(data));
+        HANDLERS[kind](JSON.parse(data));
       }
     }
   } finally {
@@ -65,35 +73,23 @@ async function listen() {
   }
 }
 
-let tokenGiven;
+// Whatever the old stream still had on its way is dropped. A page that was offline stays so until the device answers.
+export const reconnect = () => connection?.abort(RECONNECT);
+
 export async function keepListening() {
   for (;;) {
-    await listen().catch((error) => {
+    await listen((connection = new AbortController())).catch((error) => {
       if (error.status === undefined) console.error(error);
-      else if (error.status !== 401) write($("login-problem"), OFFLINE);
+      else if (error.status !== 401 && connection.signal.reason !== RECONNECT) write($("login-problem"), OFFLINE);
     });
+    if (connection.signal.reason === RECONNECT) continue;
     showOverview(null);
     if (document.hidden) await new Promise((wake) => document.addEventListener("visibilitychange", wake, { once: true }));
     else await ($("login").open ? new Promise((wake) => (tokenGiven = wake)) : sleep(RETRY_MS));
   }
 }
 
-// One request at a time, so that a slow network shows fewer pictures and never old ones.
-export async function keepWatching() {
-  let after = 0;
-  for (const topic of ["screen", "place"]) on(topic, () => (after = 0));
-  for (;;) {
-    const pause = sleep(PICTURE_MS), all = state.screen === "watch", asked = after;
-    const wanted = all ? state.overview?.cameras.some((one) => isLive(one)) : ["teach", "setup"].includes(state.screen) && isLive();
-    if (wanted && !document.hidden) {
-      const request = { at: all ? {} : { camera: camera().name }, query: { after }, signal: AbortSignal.timeout(PATIENCE_MS) };
-      const { stamp = 0, scenes = [] } = await json("scenes", request).catch(() => ({}));
-      if (after === asked) after = stamp;
-      for (const scene of scenes) emit("scene", scene);
-    }
-    await pause;
-  }
-}
+for (const topic of ["screen", "place"]) on(topic, reconnect);
 
 export function useToken(token) {
   localStorage.token = token;

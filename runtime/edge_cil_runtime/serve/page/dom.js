@@ -4,7 +4,7 @@ export const $ = (id) => document.getElementById(id);
 export const clone = (id) => $(id).content.firstElementChild.cloneNode(true);
 export const create = (tag, properties) => Object.assign(document.createElement(tag), properties);
 export const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
-export const percent = (share) => `${Math.round(100 * share)}%`;
+export const percent = (fraction) => `${Math.round(100 * fraction)}%`;
 export const plural = (count, one, many = `${one}s`) => `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
 export const clamp = (value, least, most) => Math.min(Math.max(value, least), most);
 export const joined = (...parts) => parts.filter(Boolean).join(" · ");

@@ -1,7 +1,7 @@
 // History: every change, and going back. Each button first says what it will do.
 
 import { json, loader } from "./api.js";
-import { offerRedo, offerUndo, travel } from "./classes.js";
+import { offerRedo, offerUndo, revert } from "./classes.js";
 import { $, clone, joined, sync, when, write } from "./dom.js";
 import { pressed } from "./messages.js";
 import { on, state } from "./state.js";
@@ -25,7 +25,7 @@ function changeRow({ revision, change }) {
   const row = clone("change"), button = row.querySelector("button");
   button.ariaDescription = `To just after: ${change}`;
   button.onclick = pressed(async () => {
-    offerUndo(`Went back to just after: ${change}.`, (await travel(shown.revision, revision)).revision);
+    offerUndo(`Went back to just after: ${change}.`, (await revert(shown.revision, revision)).revision);
     await load();
     $("history-title").focus({ preventScroll: true });
   });
@@ -48,13 +48,13 @@ const load = loader(() => json("changes"), (history) => {
 
 $("undo").onclick = pressed(async () => {
   const { revision, undo } = shown;
-  offerRedo(`${undo.change}.`, revision, (await travel(revision)).revision);
+  offerRedo(`${undo.change}.`, revision, (await revert(revision)).revision);
   await load();
   if (!shown.undo) $("redo").focus();
 });
 $("redo").onclick = pressed(async () => {
   const { revision, redo } = shown;
-  offerUndo(`Redone: ${redo.change}.`, (await travel(revision, redo.to)).revision);
+  offerUndo(`Redone: ${redo.change}.`, (await revert(revision, redo.to)).revision);
   await load();
   if (!shown.redo) $("undo").focus();
 });

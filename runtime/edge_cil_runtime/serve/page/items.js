@@ -45,7 +45,7 @@ const loaders = ["items", "rejects"].map((kind) => {
   });
 });
 
-// Nothing may move under a finger.
+// The lists hold still while someone is about to choose from them.
 on("overview", () => {
   const isAiming = performance.now() - aimedAt < AIMING_MS || $("item").open;
   if (state.screen !== "watch" || !state.online || isAiming || version === (version = state.overview.items)) return;

@@ -8,7 +8,7 @@ import "./review.js";
 import "./setup.js";
 import "./steps.js";
 import "./watch.js";
-import { keepListening, keepWatching, useToken } from "./connection.js";
+import { keepListening, useToken } from "./connection.js";
 import { $, create, joined, sync } from "./dom.js";
 import { emit, on, place, state } from "./state.js";
 
@@ -56,4 +56,3 @@ on("overview", showPlaces);
 onhashchange = route;
 route();
 keepListening();
-keepWatching();

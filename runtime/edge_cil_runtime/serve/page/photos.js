@@ -3,14 +3,18 @@
 import { json, loadWhenSeen, loader } from "./api.js";
 import { change, offerUndo, successor } from "./classes.js";
 import { $, clone, fillTile, joined, plural, sync, when, write } from "./dom.js";
+import { keepOneTabStop, moveWithArrows } from "./grid.js";
 import { closeToast, pressed, report, submitted, toast } from "./messages.js";
-import { classNamed, model, on, state } from "./state.js";
+import { classNamed, on, state } from "./state.js";
 
 const PAGE = 60; // photos that are added to the screen at a time
 const MARKS = { empty: "means nothing is there", inspect: "inspected" };
 const selected = new Set();
-let album = null, photos = null, shown = PAGE, anchor = null;
-let suspectCounts = new Map(), searching = null;
+let album = null, shown = PAGE, anchor = null;
+let listed = null, photos = null; // the open class's photos: as the device lists them, and with the suspects first
+let suspects = [], suspectsRevision = null; // of all classes
+
+const suspectsIn = (name) => suspects.filter(({ label }) => label === name);
 
 // The classes
 
@@ -25,8 +29,8 @@ function showClasses() {
   const search = $("search").value.trim().toLowerCase();
   const found = state.classes.filter(({ name }) => name.toLowerCase().includes(search));
   sync($("classes"), found, ({ id, cover }) => `${id} ${cover}`, classTile, (row, { name, images, marks }) => {
-    const suspects = suspectCounts.get(name), notes = marks.map((mark) => MARKS[mark]);
-    fillTile(row, name, joined(plural(images, "photo"), suspects && plural(suspects, "suspect"), ...notes), suspects && "doubt");
+    const count = suspectsIn(name).length, notes = marks.map((mark) => MARKS[mark]);
+    fillTile(row, name, joined(plural(images, "photo"), count && plural(count, "suspect"), ...notes), count && "doubt");
   });
   write($("class-count"), `${state.classes.length}`);
   $("no-classes").hidden = !!state.classes.length;
@@ -50,18 +54,24 @@ function photoTile(photo) {
 
 function help() {
   if (!photos) return "Loading…";
-  const suspects = photos.filter(({ suspect }) => suspect).length, lost = album.images - photos.length;
+  const count = photos.filter(({ suspect }) => suspect).length, lost = album.images - photos.length;
   return [
     `${plural(album.images, "photo")}.`,
     lost > 0 && `The device has kept no picture of ${lost === album.images ? "them" : lost}.`,
-    suspects && `${suspects} may be in the wrong class, and ${suspects === 1 ? "comes" : "come"} first.`,
-    photos.length && "Choose photos to move or remove them.",
+    count && `${count} may be in the wrong class, and ${count === 1 ? "comes" : "come"} first.`,
+    photos.length && (suspectsRevision === state.revision ? "Choose photos to move or remove them." : "Checking for wrong ones…"),
   ].filter(Boolean).join(" ");
+}
+
+function withSuspectsFirst() {
+  const others = new Map(listed.map((photo) => [photo.id, photo]));
+  return [...suspectsIn(album.name).filter(({ id }) => others.delete(id)), ...others.values()];
 }
 
 function showAlbum() {
   $("albums").hidden = !($("album").hidden = !album);
   if (!album) return $("gallery").replaceChildren();
+  photos = listed && withSuspectsFirst();
   write($("album-title"), album.name);
   write($("album-help"), help());
   sync($("gallery"), photos?.slice(0, shown) ?? [], ({ id }) => id, photoTile, (row, photo) => {
@@ -69,26 +79,24 @@ function showAlbum() {
     fillTile(row, photo.defective ? "Known defect" : doubt, joined(photo.source, photo.added && when(photo.added)), doubt && "doubt");
     row.firstElementChild.ariaPressed = selected.has(photo.id);
   });
+  keepOneTabStop($("gallery"));
   $("more").hidden = !(photos?.length > shown);
   $("selection").hidden = !selected.size;
   write($("selected"), `${selected.size} chosen`);
 }
 
 const loadPhotos = loader(
-  async ({ id } = album) => {
-    await searching;
-    return [id, await json(`albums/${id}`)];
-  },
-  ([id, listed]) => {
+  async ({ id } = album) => [id, await json(`albums/${id}`)],
+  ([id, newest]) => {
     if (id !== album?.id) return;
-    const ids = new Set((photos = listed).map((photo) => photo.id));
+    const ids = new Set((listed = newest).map((photo) => photo.id));
     for (const one of selected) if (!ids.has(one)) selected.delete(one);
     showAlbum();
   },
 );
 
 function open(chosen) {
-  [album, photos, shown] = [chosen, null, PAGE];
+  [album, listed, shown] = [chosen, null, PAGE];
   selected.clear();
   $("renaming").hidden = true;
   showAlbum();
@@ -96,16 +104,18 @@ function open(chosen) {
   if (album) loadPhotos().catch(report);
 }
 
-// The device remembers what it finds, so a class then opens at once.
-const loadSuspects = loader(() => json("suspects"), (counts) => {
-  suspectCounts = new Map(counts);
+// Finding the suspects takes seconds in a large model, so the photos do not wait for them.
+const loadSuspects = loader(async () => [state.revision, await json("suspects")], (answer) => {
+  [suspectsRevision, suspects] = answer;
   showClasses();
+  if (album) showAlbum();
 });
 
 function refresh() {
   if (state.screen !== "photos") return;
   showClasses();
-  if (!album) return void (searching = state.online && model().keep_photos && loadSuspects().catch(() => {}));
+  if (state.online && state.classes.some(({ cover }) => cover)) loadSuspects().catch(() => {});
+  if (!album) return;
   if (!(album = successor(album))) return open(null);
   showAlbum();
   loadPhotos().catch(() => {});
@@ -130,6 +140,7 @@ async function merge(name, target) {
   offerUndo(`Merged ${name} into ${target}.`, (await change("classes/forget", { name, move_to: target })).revision);
 }
 
+moveWithArrows($("gallery"));
 $("search").oninput = showClasses;
 $("back").onclick = () => {
   open(null);
@@ -155,7 +166,10 @@ $("rename").onclick = () => {
 $("renaming").onkeydown = ({ key }) => void (key === "Escape" && closeRenaming());
 $("renaming").onsubmit = submitted(async (newName) => {
   const { name, id } = album, other = classNamed(newName);
-  if (other && other.id !== id) return toast(`There is already a class ${other.name}.`, "doubt", "Merge them", () => merge(name, other.name));
+  if (other && other.id !== id) {
+    toast(`There is already a class ${other.name}.`, "doubt", "Merge them", () => merge(name, other.name));
+    return $("toast-close").focus(); // it is next to the offer, and a second Enter does no harm there
+  }
   if (newName !== name) offerUndo(`Renamed ${name} to ${newName}.`, (await change("classes/rename", { name, new_name: newName })).revision);
   closeRenaming();
 });

@@ -69,8 +69,7 @@ function showGroup(row, group) {
 function show() {
   const held = [...list.children].filter((row) => isInUse(row) && !groups.some(({ id }) => id === row.key));
   sync(list, [...groups, ...held.map(({ group }) => group)], ({ id }) => id, groupRow, showGroup, false);
-  for (const count of [$("review-count"), $("review-badge")]) write(count, `${groups.length || ""}`);
-  $("review-badge").hidden = !groups.length;
+  write($("review-count"), `${groups.length || ""}`);
   const help = "Name a group to teach it. Tap a frame to leave it out.";
   const fate = model().review_kept ? "" : " This device cannot keep them over a restart.";
   write($("review-help"), list.children.length ? help + fate : "Nothing to review. What the camera is unsure of gathers here.");
@@ -82,6 +81,8 @@ const load = loader(() => json("review"), (newest) => {
 });
 
 on("overview", () => {
-  const { review, review_kept: kept, revision } = model();
-  if (state.online && version !== (version = `${modelNumber()} ${revision} ${review} ${kept}`)) load().catch(() => (version = null));
+  const { review, review_kept: kept, review_groups: count, revision } = model();
+  write($("review-badge"), `${count}`);
+  $("review-badge").hidden = !count;
+  if (state.screen === "teach" && state.online && version !== (version = `${modelNumber()} ${revision} ${review} ${kept}`)) load().catch(() => (version = null));
 });

@@ -1,13 +1,14 @@
 // Set up: a camera's zones and lines. Each change is saved at once.
 
 import { json } from "./api.js";
+import { reconnect } from "./connection.js";
 import { $, byIndex, clamp, clone, sync, write } from "./dom.js";
 import { Drawing } from "./drawing.js";
 import { report, toast } from "./messages.js";
 import { camera, on, state } from "./state.js";
 import { Viewer, WHOLE } from "./viewer.js";
 
-const SETTLE_MS = 300, ECHO_MS = 1500, DWELL = 2;
+const DEBOUNCE_MS = 300, DWELL = 2;
 const NOT_KEPT = {
   unwritable: "The device cannot save these zones, so they last only until it restarts.",
   given: "The device is started with a fixed region, so changes here last only until it restarts.",
@@ -15,7 +16,7 @@ const NOT_KEPT = {
 
 const viewer = new Viewer();
 let saved = null; // the layout as the device has it, with its camera's name
-let zones = [], timer = null, saving = false, savedAt = -Infinity;
+let zones = [], timer = null, saving = false;
 
 const isEdited = () => JSON.stringify(zones) !== JSON.stringify(saved.zones);
 const hasNames = () => zones[0].name !== null;
@@ -88,7 +89,7 @@ function chooseJob(index, job) {
 function save() {
   clearTimeout(timer);
   if (isEdited()) write($("saved"), "Saving…");
-  timer = setTimeout(send, SETTLE_MS);
+  timer = setTimeout(send, DEBOUNCE_MS);
 }
 
 async function send() {
@@ -97,12 +98,12 @@ async function send() {
   saving = true;
   try {
     saved = { name, ...(await json("layout", { method: "PUT", at: { camera: name }, body: { zones, expect: version } })) };
-    savedAt = performance.now();
+    reconnect(); // a status that is already on its way has the old zones
     if (zones === sent) zones = saved.zones;
     if (zones === saved.zones && saved.zones.some((one, index) => jobOf(one) !== jobOf(sent[index]))) {
       toast("This model finds things by their boxes, so the zone counts them.", "doubt");
     }
-    write($("saved"), isEdited() ? "Saving…" : "Saved");
+    write($("saved"), isEdited() ? "Saving…" : saved.not_kept ? "Not saved" : "Saved");
   } catch (error) {
     zones = saved.zones;
     write($("saved"), "Not saved");
@@ -143,7 +144,6 @@ function showZone(row, zone) {
   row.querySelector(".dwell").hidden = values.job !== "state";
   row.querySelector(".crossing").hidden = values.job !== "many";
   write(field(row, "line"), zone.line ? "Remove the line" : "Add a line");
-  write(field(row, "remove"), zone.name === null ? "Whole picture" : "Remove");
   field(row, "remove").hidden = zone.name === null && !zone.roi;
 }
 
@@ -169,9 +169,7 @@ on("overview", () => {
   if (!camera()) return;
   const { name, layout } = camera();
   viewer.showCamera(camera(), false);
-  // A status that was already on its way has the zones from before the last save.
-  const isEcho = name === saved?.name && layout.version !== saved.version && performance.now() - savedAt < ECHO_MS;
-  if (saving || drawing.isDragging || (saved && isEdited()) || isEcho) return;
+  if (saving || drawing.isDragging || (saved && isEdited())) return;
   saved = { name, ...layout };
   zones = layout.zones;
   show();

@@ -1,4 +1,4 @@
-// The first steps, for a model that has no classes.
+// The first steps, for a model that has no classes. Watch lists them all, and Teach and Set up show the next one.
 
 import { $ } from "./dom.js";
 import { on, state, zone } from "./state.js";
@@ -8,10 +8,13 @@ let guiding = false;
 
 function show() {
   const isEmpty = ({ marks }) => marks.includes("empty");
-  $("steps").hidden = !guiding || !["watch", "teach"].includes(state.screen);
+  $("steps").hidden = !guiding || !["watch", "teach", "setup"].includes(state.screen);
+  $("steps").dataset.screen = state.screen;
   $("step-region").classList.toggle("done", !!zone()?.roi);
   $("step-empty").classList.toggle("done", state.classes.some(isEmpty));
   $("step-thing").classList.toggle("done", !state.classes.every(isEmpty));
+  const next = !state.classes.every(isEmpty) ? "step-watch" : state.classes.length || !zone() ? "step-thing" : "step-empty";
+  for (const step of $("steps").querySelectorAll("li")) step.classList.toggle("next", step.id === next);
 }
 
 on("classes", () => {
@@ -20,14 +23,17 @@ on("classes", () => {
 });
 on("screen", show);
 
-function begin(kind, field) {
+function begin(event, kind, field) {
+  event.preventDefault();
   $("name").value = "";
   chooseKind(kind);
-  setTimeout(() => field.focus(), 100); // once the screen is shown
+  if (state.screen === "teach") return field.focus();
+  addEventListener("hashchange", () => field.focus(), { once: true });
+  location.hash = "teach";
 }
 
-$("step-empty").firstElementChild.onclick = () => begin("empty", $("record"));
-$("step-thing").firstElementChild.onclick = () => begin("thing", $("name"));
+$("step-empty").firstElementChild.onclick = (event) => begin(event, "empty", $("record"));
+$("step-thing").firstElementChild.onclick = (event) => begin(event, "thing", $("name"));
 $("hide-steps").onclick = () => {
   guiding = false;
   show();

@@ -27,7 +27,7 @@ export function newShape() {
 }
 
 export function placeShape(shape, box, text = "") {
-  const [left, top, width, height] = box.map((share) => `${100 * share}%`);
+  const [left, top, width, height] = box.map((fraction) => `${100 * fraction}%`);
   Object.assign(shape.style, { left, top, width, height });
   write(shape.firstElementChild, text);
 }
@@ -48,7 +48,7 @@ export class Viewer {
   stage = this.element.firstElementChild;
   #hasPicture = false;
 
-  // Without `withZones`, someone else draws them.
+  // Set up draws the zones itself, and turns `withZones` off.
   showCamera(camera, withZones = true) {
     const zones = camera.layout.zones, curtain = this.element.lastElementChild;
     this.#hasPicture &&= isLive(camera) && camera.name === this.name;
