@@ -17,11 +17,10 @@ from PIL import Image
 
 from edge_cil.demo.belt import DAMAGED, EMPTY, FRAMES_PER_PART, belt_frames, crowded_belt
 
-FPS = 5
 ON_BELT = ("gear", "nut", "bracket", DAMAGED + "gear", "fuse", "washer")
 ON_SCALE = ("fuse", "gear", "bracket")
-EMPTY_SECONDS, RESTING_SECONDS = 3, 6  # on the scale
-REPORTING_SECONDS = 2  # an item that is reported this soon after the start of a loop belongs to the one before
+EMPTY_FRAMES, RESTING_FRAMES = 15, 30  # on the scale
+REPORTING_FRAMES = 12  # an item that is reported this soon after the start of a loop belongs to the one before
 
 Record = dict[str, Any]
 
@@ -36,7 +35,7 @@ def belt_loop() -> list[np.ndarray]:
 
 def scale_loop() -> list[np.ndarray]:
     empty, *parts = centred([EMPTY, *ON_SCALE])
-    return [picture for part in parts for picture in [empty] * EMPTY_SECONDS * FPS + [part] * RESTING_SECONDS * FPS]
+    return [picture for part in parts for picture in [empty] * EMPTY_FRAMES + [part] * RESTING_FRAMES]
 
 
 def time_of(record: Record) -> float:
@@ -54,9 +53,9 @@ class Score:
 class LoopCamera(ThreadingHTTPServer):
     """Serves a loop of pictures as MJPEG. The loop goes on while the camera is away, as a real belt does."""
 
-    def __init__(self, pictures: Iterable[np.ndarray], parts: Sequence[str]) -> None:
+    def __init__(self, pictures: Iterable[np.ndarray], parts: Sequence[str], fps: int) -> None:
         super().__init__(("127.0.0.1", 0), _Viewer)
-        self.url, self.parts = f"http://127.0.0.1:{self.server_port}/video", parts
+        self.url, self.parts, self.fps = f"http://127.0.0.1:{self.server_port}/video", parts, fps
         self.jpegs, self.position = list(map(to_jpeg, pictures)), 0
         self.failure: str | None = None  # "unplugged" ends connections, and "silent" keeps them open
         self.halted = False  # the belt stands still
@@ -73,27 +72,27 @@ class LoopCamera(ThreadingHTTPServer):
         self._blind.append((start, time.time()))
 
     def score(self, items: Iterable[Record]) -> Score:
-        by_loop, score = defaultdict(list), Score()
+        by_loop, score, delay = defaultdict(list), Score(), REPORTING_FRAMES / self.fps
         for item in items:
-            by_loop[max(0, bisect(self._loop_starts, time_of(item) - REPORTING_SECONDS) - 1)].append(item["item"])
+            by_loop[max(0, bisect(self._loop_starts, time_of(item) - delay) - 1)].append(item["item"])
         truth = Counter(part.removeprefix(DAMAGED) for part in self.parts)
         for loop, (start, end) in enumerate(zip(self._loop_starts, [*self._loop_starts[1:], np.inf], strict=True)):
             found = by_loop[loop]
             labels = Counter(item["label"] for item in found)
             unknown, missing = labels.pop(None, 0), (truth - labels).total()
             surplus, missed = (labels - truth).total() + max(0, unknown - missing), 0
-            if not any(lost < end + REPORTING_SECONDS and start < back for lost, back in self._blind):
+            if end < np.inf and not any(lost < end + delay and start < back for lost, back in self._blind):
                 defects = sum(part.startswith(DAMAGED) for part in self.parts)
                 score.shown, missed = score.shown + len(self.parts), max(0, missing - unknown)
                 score.passed_defects += max(0, defects - sum(item.get("defect") is True for item in found))
             score.surplus, score.missed = score.surplus + surplus, score.missed + missed
             if surplus or missed:
-                print(f"in the loop from {datetime.fromtimestamp(start):%T}:", [item["label"] for item in found])
+                print(f"the loop from {datetime.fromtimestamp(start):%T} gave", [item["label"] for item in found])
         return score
 
     def _advance(self) -> None:
         while True:
-            time.sleep(1 / FPS)
+            time.sleep(1 / self.fps)
             if not self.halted:
                 self.position = (self.position + 1) % len(self.jpegs)
                 self._loop_starts += [] if self.position else [time.time()]
@@ -115,7 +114,7 @@ class _Viewer(BaseHTTPRequestHandler):
                 if not camera.failure:
                     head = f"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: {len(jpeg)}\r\n\r\n"
                     self.wfile.write(head.encode() + jpeg + b"\r\n")
-                time.sleep(1 / FPS)
+                time.sleep(1 / camera.fps)
 
 
 def to_jpeg(picture: np.ndarray) -> bytes:
