@@ -3,16 +3,21 @@
 import logging
 import pickle
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from itertools import count, cycle, islice
 from pathlib import Path
 from threading import Event, Thread
 from time import monotonic, perf_counter, sleep
+from typing import Any
 
 import numpy as np
 
+from edge_cil.demo.belt import FPS as BELT_FPS
+from edge_cil.demo.belt import PARTS, crowded_belt
 from edge_cil.jetson import Jetson, Reading
 from edge_cil.profiling.memory import peak_mb
 from edge_cil.profiling.settings import ProfileSettings
@@ -28,16 +33,23 @@ from edge_cil_runtime.model.manifest import Network
 from edge_cil_runtime.model.store import Store
 from edge_cil_runtime.pipeline.pipeline import Pipeline
 from edge_cil_runtime.probes import probe_pictures
+from edge_cil_runtime.results import Result
 from edge_cil_runtime.settings import LoadSettings, StreamSettings
+from edge_cil_runtime.sinks.base import Sink
+from edge_cil_runtime.sinks.lines import JsonLines
+from edge_cil_runtime.sinks.video import AnnotatedVideo
 from edge_cil_runtime.snapshot import Snapshot
 from edge_cil_runtime.sources.frames import Frame, Source
 from edge_cil_runtime.sources.opening import open_source
 from edge_cil_runtime.teach.draft import load_classifier
+from edge_cil_runtime.zones import Zone
 
 FLAT_OUT, PACED = "flat out", "camera rate"
 WARM_UP_FRAMES = 5
 FEWEST_SAMPLES = 5
 SENSOR_INTERVAL = 0.1  # seconds
+
+Pictures = Generator[ImageLike, None, None]
 
 
 @dataclass(frozen=True)
@@ -61,6 +73,17 @@ class Run:
         start = perf_counter()
         yield
         self.spans.append(Span(stage, start, perf_counter() - start))
+
+    def add_frames(self, results: Iterable[Result], prefix: str = "", stages: bool = True) -> int:
+        """Record each frame's time and that of its stages, and return the number of frames."""
+        frames = 0
+        for result in results:
+            start, frames = result.captured, frames + 1
+            self.spans.append(Span(f"{prefix}frame", start, perf_counter() - start))
+            for stage, seconds in result.answer.seconds.items() if stages else ():
+                self.spans.append(Span(prefix + stage, start, seconds))
+                start += seconds
+        return frames
 
 
 @dataclass(frozen=True)
@@ -89,7 +112,7 @@ class BackendJob:
             pictures = _captured(source, self.source or "") if source else _drawn()
             with closing(pictures):
                 held = list(islice(pictures, WARM_UP_FRAMES))
-                _answer(model, held, Run())
+                Run().add_frames(_answers(model, held))
                 live = source is not None and source.kind == "camera"
                 captures = source is not None and source.kind != "folder"
                 # A camera cannot go flat out, and keeps its own time.
@@ -97,8 +120,11 @@ class BackendJob:
                 if live:
                     pictures.close()  # or the camera's thread would go on decoding
                 flat_out = self._run(model, cycle(held) if live else pictures, captures and not live, 0)
+            peak = peak_mb()  # before the features' libraries are loaded
+            for run, period in ((paced, 1 / fps), (flat_out, 0)):
+                self._time_features(model, run, fps, period)
             label = self.export.label if self.export else f"torch {model.snapshot.encoder.precision}"
-        return Measurement(label, {FLAT_OUT: flat_out, PACED: paced}, peak_mb(), start_up, fps)
+        return Measurement(label, {FLAT_OUT: flat_out, PACED: paced}, peak, start_up, fps)
 
     def _open(self, store: Store, network: Network, norms: np.ndarray, _backend: str) -> Encoder:
         if self.export is None:
@@ -119,7 +145,7 @@ class BackendJob:
                 yield picture
 
         with _sensing(self.jetson, run):
-            _answer(model, on_each_tick(), run)
+            run.frames = run.add_frames(_answers(model, on_each_tick()))
             run.seconds = perf_counter() - started
         for stage, work in _forced_stages(model.snapshot, self.settings.top_k).items():
             work()
@@ -127,6 +153,35 @@ class BackendJob:
                 with run.timing(stage):
                     work()
         return run
+
+    def _time_features(self, model: Model, run: Run, fps: float, period: float) -> None:
+        """Time zones, outputs and items. Those whose extra is not installed are left out."""
+        settings = self.settings
+
+        def pictures(drawn: Callable[[], Pictures], seconds: float = settings.seconds / 3) -> Iterator[ImageLike]:
+            with closing(_captured(open_source(self.source, fps), self.source) if self.source else drawn()) as endless:
+                for _ in _ticks(seconds, period):
+                    yield next(endless)
+
+        zones = {
+            str(number): Zone((number / settings.zones, 0, 1 / settings.zones, 1)) for number in range(settings.zones)
+        }
+        last_zones = islice(_answers(model, pictures(_drawn), zones), settings.zones - 1, None, settings.zones)
+        run.add_frames(last_zones, f"{settings.zones} zones: ", stages=False)
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+            outputs: dict[str, Sink] = {"output: record": JsonLines(f"{folder}/records.jsonl")}
+            if find_spec("av"):
+                outputs["output: saved video"] = AnnotatedVideo(f"{folder}/video.mp4", fps)
+            for sink in outputs.values():
+                stack.callback(sink.close)
+            for result in _answers(model, pictures(_drawn), fps=fps):
+                for stage, sink in outputs.items():
+                    with run.timing(stage):
+                        sink.on_frame([result])
+        if find_spec("cv2"):
+            counting = {None: Zone(items=settings.items)}
+            belt = pictures(_drawn_belt, settings.seconds)  # items are named only now and then
+            run.add_frames(_answers(model, belt, counting, fps if self.source else BELT_FPS), "items: ")
 
 
 @dataclass(frozen=True)
@@ -145,20 +200,17 @@ class AdaptationJob:
         return Measurement("adaptation", {FLAT_OUT: run}, peak_mb())
 
 
-def _answer(model: Model, pictures: Iterable[ImageLike], run: Run) -> None:
-    """Put the pictures through the pipeline that `run` uses, and record the time that it spent on each stage."""
+def _answers(
+    model: Model, pictures: Iterable[ImageLike], zones: Mapping[Any, Zone] = {}, fps: float = StreamSettings.fps
+) -> Pipeline:
+    """Put the pictures through the pipeline that `run` uses, with no reuse and no adaptation."""
 
     def read(_: Event) -> Iterator[Frame]:
-        return (Frame("profile", index, 0, picture) for index, picture in enumerate(pictures))
+        return (Frame("profile", index, index / fps, picture) for index, picture in enumerate(pictures))
 
-    source = Source("profile", "folder", StreamSettings.fps, read)  # a folder's frames are neither reused nor adapted
-    for result in Pipeline(model, source, StreamSettings(), one_at_a_time=True):
-        start = result.captured
-        run.spans.append(Span("frame", start, perf_counter() - start))
-        for stage, seconds in result.answer.seconds.items():
-            run.spans.append(Span(stage, start, seconds))
-            start += seconds
-        run.frames += 1
+    # A folder's frames are answered each by itself, and a video's can be counted.
+    source = Source("profile", "video" if any(zone.items for zone in zones.values()) else "folder", fps, read)
+    return Pipeline(model, source, StreamSettings(adapt="off", reuse=False), zones, one_at_a_time=True)
 
 
 def _forced_stages(snapshot: Snapshot, top_k: int) -> dict[str, Callable[[], object]]:
@@ -215,12 +267,18 @@ def _sensing(jetson: Jetson | None, run: Run) -> Iterator[None]:
         thread.join()
 
 
-def _drawn() -> Generator[ImageLike, None, None]:
+def _drawn() -> Pictures:
     """Yield drawn frames of 1280x720."""
     yield from cycle([picture[:180].repeat(4, axis=0).repeat(4, axis=1) for picture in probe_pictures(320)])
 
 
-def _captured(source: Source, name: str) -> Generator[ImageLike, None, None]:
+def _drawn_belt() -> Pictures:
+    """Yield the demo's belt, with up to six parts in view, from the moment at which the first arrives."""
+    while True:
+        yield from (frame.picture for frame in islice(crowded_belt(list(PARTS)), BELT_FPS, None))
+
+
+def _captured(source: Source, name: str) -> Pictures:
     """Yield a source's pictures. A file starts again when it ends."""
     while True:
         for item in source.read(Event()):

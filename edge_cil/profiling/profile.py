@@ -23,12 +23,15 @@ from edge_cil_runtime.backends import cpu_name, forms, is_installed, named_expor
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.exports import Export
 from edge_cil_runtime.model.store import Store
+from edge_cil_runtime.pipeline.zone import DETECTOR_STAGE
+from edge_cil_runtime.snapshot import FIRST_PASS, INSPECTION, PREPROCESS, SCORING
 from edge_cil_runtime.sources.redaction import redact
 from edge_cil_runtime.threads import cores
 
 log = logging.getLogger("edge_cil")
 
 WORKER = "import sys; from edge_cil.profiling.measure import work; work(sys.argv[1])"
+EVERY_FRAME = (PREPROCESS, FIRST_PASS, SCORING, INSPECTION, DETECTOR_STAGE)  # the last two only in some models
 
 
 @dataclass(frozen=True)
@@ -123,7 +126,7 @@ def _stages(run: Run) -> dict[str, dict[str, Any]]:
 
 def _fits(stages: dict[str, dict[str, Any]], budget_ms: float) -> dict[str, Any]:
     """Assume each stage's p99 at the camera's rate, because a GPU slows down when it rests between frames."""
-    spare = budget_ms - sum(stages[stage]["p99"] for stage in ("preprocess", "first pass", "scoring"))
+    spare = budget_ms - sum(stages[stage]["p99"] for stage in EVERY_FRAME if stage in stages)
     timed = takewhile(stages.__contains__, map(adapter_stage, count(1)))
     affordable = list(takewhile(lambda stage: stages[stage]["p99"] <= spare, timed))
     return {"first_pass": spare >= 0, "adapter_passes": len(affordable), "spare_ms": _round(spare)}

@@ -46,7 +46,7 @@ def _overview(backend: dict[str, Any]) -> list[object]:
     fits = backend["fits"]
     verdict = f"the first pass and {fits['adapter_passes']} adapter passes"
     if not fits["first_pass"]:
-        verdict = f"nothing: a one-pass frame is {-fits['spare_ms']:.1f} ms over"
+        verdict = f"nothing: a frame without adapters is {-fits['spare_ms']:.1f} ms over"
     rates = [backend["paces"][pace]["frames_per_second"] for pace in (FLAT_OUT, PACED)]
     return [backend["backend"], *map(_cell, (*rates, backend["start_up_s"], backend["peak_memory_mb"])), verdict]
 

@@ -7,7 +7,9 @@ from time import monotonic
 
 import pytest
 
+import edge_cil
 from edge_cil.jetson import Jetson, Reading
+from edge_cil.profiling import measure
 from edge_cil.profiling import profile as profiling
 from edge_cil.profiling.measure import FLAT_OUT, PACED, Measurement, Run, Span
 from edge_cil.profiling.page import page
@@ -16,6 +18,7 @@ from edge_cil.profiling.tables import tables
 from edge_cil.profiling.trace import trace
 from tests.boards import write_board
 from tests.conftest import cli
+from tests.scenes import scene
 
 STAGES = {
     "preprocess",
@@ -25,6 +28,12 @@ STAGES = {
     "adapter passes, K=1",
     "adapter passes, K=2",
     "refit and pass",
+    "4 zones: frame",
+    "items: frame",
+    "items: finding",
+    "items: tracking",
+    "output: record",
+    "output: saved video",
 }
 
 
@@ -69,8 +78,22 @@ def test_the_command_compares_every_backend_in_every_form(exported, video, tmp_p
 def test_the_table_says_when_nothing_fits(exported):
     options = ("--backend", "onnxruntime", "--seconds", 0.01, "--no-adaptation", "--budget-ms", 0.1)
     text = cli("profile", exported, *options).stdout
-    assert re.search(r"onnxruntime fp32 .* nothing: a one-pass frame is [\d.]+ ms over", text)
+    assert re.search(r"onnxruntime fp32 .* nothing: a frame without adapters is [\d.]+ ms over", text)
     assert all(stage in text for stage in STAGES) and "capture" not in text  # drawn frames are not captured
+
+
+def test_the_detector_and_inspection_are_stages_and_count_against_the_budget(model, photos, monkeypatch):
+    monkeypatch.setattr(profiling, "in_new_process", lambda job: job.measure(monotonic()))
+    monkeypatch.setattr(measure, "_ticks", lambda *_: [None])  # one sample of each stage is enough
+    monkeypatch.setattr(measure, "WARM_UP_FRAMES", 1)
+    with edge_cil.load(model) as loaded:
+        loaded.teach("gear", photos / "first/gear", inspect=True)
+        loaded.teach_boxes([scene(0)])
+    settings = ProfileSettings("onnxruntime", budget_ms=1000, zones=1, adaptation=False)
+    [backend] = profiling.profile(model, str(photos / "test/gear"), settings, None).report["backends"]
+    stages = backend["paces"][PACED]["stages"]
+    needed = sum(stages[name]["p99"] for name in ("preprocess", "first pass", "scoring", "inspection", "detector"))
+    assert backend["fits"]["spare_ms"] == pytest.approx(1000 - needed, abs=0.01) and "items: detector" in stages
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
+from time import perf_counter
 
 import numpy as np
 
@@ -56,11 +57,12 @@ class Counter(ABC):
         self._time = time
         if found is None and (coasted := self._coast()):
             return coasted
+        started = perf_counter()
         if found is None:
             objects = self._finder.find(picture, time)
         else:
             objects = [replace(one, box=rounded(clipped(np.array(one.box), self._size))) for one in found]
-        warning = None
+        warning, finding = None, perf_counter() - started
         if len(objects) > MAX_OBJECTS:
             if time - self._crowded > QUIET:
                 warning = (
@@ -70,7 +72,7 @@ class Counter(ABC):
             self._crowded, objects = time, sorted(objects, key=lambda one: -area(one.box))[:MAX_OBJECTS]
         step = self._update(picture, objects, found is None, classify, empty)
         items, dropped = last.items + step.items, last.dropped + step.dropped
-        return Step(step.objects, items, dropped, last.passes + step.passes, warning)
+        return Step(step.objects, items, dropped, last.passes + step.passes, warning, finding)
 
     def finish(self, classify: Classify, empty: str | None = None) -> Step:
         """End all that is in view. The next frame, if any, starts afresh."""

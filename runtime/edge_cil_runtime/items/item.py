@@ -64,6 +64,7 @@ class Step:
     dropped: list[Item] = field(default_factory=list)  # these ended without being counted
     passes: int = 0  # of the backbone
     warning: str | None = None
+    finding: float = 0.0  # the seconds that the background model took
 
     @property
     def answer(self) -> Answer | None:

@@ -2,7 +2,9 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from time import perf_counter, time
@@ -29,17 +31,17 @@ from edge_cil_runtime.items.one import OneItem
 from edge_cil_runtime.model.names import name_some
 from edge_cil_runtime.pipeline.sampling import PinnedFrame, Selected, prepared, to_sample
 from edge_cil_runtime.pipeline.totals import InView, Totals
-from edge_cil_runtime.pipeline.zone import Observed, Reading, ZoneStage
+from edge_cil_runtime.pipeline.zone import DETECTOR_STAGE, Observed, Reading, ZoneStage
 from edge_cil_runtime.results import ItemEvent, Result
 from edge_cil_runtime.settings import StreamSettings
-from edge_cil_runtime.snapshot import Snapshot
+from edge_cil_runtime.snapshot import INSPECTION, Snapshot
 from edge_cil_runtime.sources.frames import Frame, Source
 from edge_cil_runtime.sources.opencv import opencv
 from edge_cil_runtime.zones import Zone
 
 log = logging.getLogger("edge_cil")
 
-COUNTING = "finding, following and classifying"  # the name of a frame's one stage
+FINDING, TRACKING, NAMING = "finding", "tracking", "naming"  # stages of a frame
 
 
 class CountingStage(ZoneStage):
@@ -64,6 +66,7 @@ class CountingStage(ZoneStage):
         self._size = (0, 0)  # of the frame
         self._pinned: PinnedFrame | None = None  # the last frame, without its picture
         self._found: tuple[Snapshot, list[FoundObject]] | None = None  # by the detector, when it last ran
+        self._seconds: defaultdict[str, float] = defaultdict(float)  # of this frame's stages
         self._is_camera = source.kind == "camera"
         self._counted: Sequence[Counted] | None = None  # the counter's, as last stored; None until it resumes
 
@@ -83,7 +86,7 @@ class CountingStage(ZoneStage):
 
     def read(self, pinned: PinnedFrame, observed: Observed) -> Reading:
         started, snapshot, picture = perf_counter(), pinned.snapshot, np.asarray(pinned.frame.picture)
-        size, events = picture_size(picture), []
+        size, events, self._seconds = picture_size(picture), [], defaultdict(float)
         left, top, right, bottom = box = pinned.region.box(size) if pinned.region else (0, 0, *size)
         if self._counter is None or box != self._box:
             events += self.interrupt()
@@ -98,7 +101,9 @@ class CountingStage(ZoneStage):
         step = self._counter.update(seen, pinned.frame.time, classify, _empty(snapshot), found)
         events += self._events(step, snapshot)
         answer = replace(step.answer or _nothing(snapshot), revision=snapshot.manifest.revision)
-        answer = replace(answer, passes=passes + step.passes, seconds={COUNTING: perf_counter() - started})
+        seconds = self._seconds | ({FINDING: step.finding} if found is None and step.finding else {})
+        seconds[TRACKING] = perf_counter() - started - sum(seconds.values())
+        answer = replace(answer, passes=passes + step.passes, seconds=dict(seconds))
         answer = replace(answer, inspection="nothing" if snapshot.inspectors else None)  # its objects have the verdicts
         objects = [one.moved(left, top, size) for one in step.objects if one.label not in snapshot.empty_labels]
         return Reading(pinned, observed, answer, any(sample.corrected for sample, _ in observed), objects, events)
@@ -148,16 +153,17 @@ class CountingStage(ZoneStage):
             and self._found[0] is snapshot
         ):
             return self._found[1], 0
-        found = snapshot.find(picture, Priority.CAMERA)
+        with self._timing(DETECTOR_STAGE):
+            found = snapshot.find(picture, Priority.CAMERA)
         self._found = snapshot, found
         return found, snapshot.passes_to_find(found)
 
     def _classify(self, pinned: PinnedFrame, observed: Observed, crops: Sequence[np.ndarray]) -> list[Answer]:
-        samples = prepared(
-            self.adaptation, pinned.snapshot, [replace(to_sample(pinned, one), picture=None) for one in crops]
-        )
-        top_k, deadline = self.model.settings.top_k, self.model.deadline(pinned.started)
-        answers = pinned.snapshot.answer(samples, top_k, Priority.CAMERA, deadline)
+        with self._timing(NAMING):
+            samples = [replace(to_sample(pinned, one), picture=None) for one in crops]
+            samples = prepared(self.adaptation, pinned.snapshot, samples)
+            top_k, deadline = self.model.settings.top_k, self.model.deadline(pinned.started)
+            answers = pinned.snapshot.answer(samples, top_k, Priority.CAMERA, deadline)
         observed += zip(samples, answers, strict=True)
         return answers
 
@@ -168,13 +174,20 @@ class CountingStage(ZoneStage):
             return replace(answer, inspection="class")
         best, passes = replace(answer, inspection="cut_off"), answer.passes
         for crop, corner in framings:
-            seen = Seen(answer, Picture.of(open_image(crop), snapshot.preprocessing.size))
-            tried = placed(snapshot.inspect(seen, Priority.CAMERA, self.model.deadline(started)), corner)
+            with self._timing(INSPECTION):
+                seen = Seen(answer, Picture.of(open_image(crop), snapshot.preprocessing.size))
+                tried = placed(snapshot.inspect(seen, Priority.CAMERA, self.model.deadline(started)), corner)
             passes += tried.passes - answer.passes
             best = min(tried, best, key=_score)
             if _score(best) <= 1:
                 break
         return replace(best, passes=passes)
+
+    @contextmanager
+    def _timing(self, stage: str) -> Iterator[None]:
+        started = perf_counter()
+        yield
+        self._seconds[stage] += perf_counter() - started
 
     def _events(self, step: Step, snapshot: Snapshot) -> list[Event]:
         self._store_counted()

@@ -25,6 +25,8 @@ from edge_cil_runtime.snapshot import Sample, Snapshot
 from edge_cil_runtime.sources.frames import Frame, Region, Source
 from edge_cil_runtime.zones import Zone
 
+DETECTOR_STAGE = "detector"  # it includes naming each object
+
 Observed = list[tuple[Sample, Answer]]  # what the network saw and answered, for adaptation to learn from
 
 
@@ -198,6 +200,6 @@ def _with_objects(reading: Reading, answer: Answer) -> Reading:
     picture = np.asarray(open_image(pinned.frame.picture))
     corner = pinned.region.box(picture_size(picture))[:2] if pinned.region else (0, 0)
     found = pinned.snapshot.find(crop(picture, pinned.region), Priority.CAMERA)
-    seconds = {**answer.seconds, "finding objects": perf_counter() - started}
+    seconds = {**answer.seconds, DETECTOR_STAGE: perf_counter() - started}
     answer = replace(answer, passes=answer.passes + pinned.snapshot.passes_to_find(found), seconds=seconds)
     return replace(reading, answer=answer, objects=[one.moved(*corner, picture_size(picture)) for one in found])
