@@ -26,11 +26,14 @@ def evaluate_parts(model: Model, parts: Sequence[Part]) -> tuple[dict[str, Any],
     unreadable = []
     with progress("evaluating", len(parts)) as advance:
         for part, result in zip(parts, predict_each(model, [str(one.path) for one in parts]), strict=True):
-            if isinstance(result, EdgeCilError):
-                log.warning("%s", result)
-                unreadable.append(str(part.path))
-            else:
+            try:
+                if isinstance(result, EdgeCilError):
+                    raise result
+                part.mask(MASK_SIZE)  # a photo whose mask cannot be read is left out too
                 results[part] = result
+            except EdgeCilError as error:
+                log.warning("%s", error)
+                unreadable.append(str(part.path))
             advance(1)
     if not results:
         raise EdgeCilError("none of the images can be read")

@@ -9,6 +9,7 @@ from PIL import Image
 from edge_cil_runtime.drawing import caption, draw_banner, draw_box, draw_inspection, draw_objects
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.images import expand_folders, open_image
+from edge_cil_runtime.inference import ROUNDS
 from edge_cil_runtime.limits import DEFAULT_THRESHOLD
 from edge_cil_runtime.loaded import Model
 from edge_cil_runtime.results import Result
@@ -48,8 +49,9 @@ def predict_each(
 
     if model.budget is not None:
         return map(predict, photos)
-    at_once = 2 * model.snapshot.encoder.max_batch
-    return ordered_map(predict, photos, at_once, at_once)
+    # While one full batch is in the engine, the photos of another are being decoded or scored.
+    at_once = 2 * ROUNDS * model.snapshot.encoder.max_batch
+    return ordered_map(predict, photos, at_once, 2 * at_once)
 
 
 def describe(result: Result, without_boxes: Collection[str]) -> str:

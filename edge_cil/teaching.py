@@ -35,6 +35,7 @@ INSPECTION_BACKBONE = {
     "size": 168,
     "depth": 10,
     "patch_blocks": "4,7,10",
+    "blocks": 3,  # even unused adapters cost time in each pass
 }
 
 

@@ -4,9 +4,11 @@ import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from functools import lru_cache, partial
-from importlib.metadata import version
+from functools import cache, lru_cache, partial
+from importlib import import_module
+from itertools import chain
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import safetensors.numpy
@@ -28,6 +30,13 @@ from edge_cil_runtime.threads import batched
 
 SHARD = 4096  # images in one cache file; a stopped run loses at most this many
 KEPT_PICTURES = 10_000  # decoded test pictures that are kept for the next adapter, which is 1.5 GB at 224 px
+EMBEDDING_MODULES = (
+    "edge_cil.corruptions",
+    "edge_cil.training",
+    "edge_cil_runtime.classify.preprocess",
+    "edge_cil_runtime.images",
+    "edge_cil_runtime.network",
+)
 NOT_OF_AN_ADAPTER = {
     "tasks",
     "method",
@@ -39,7 +48,16 @@ NOT_OF_AN_ADAPTER = {
 
 
 def key_of(*parts: object) -> str:
-    return digest_of(json.dumps([version("edge-cil"), *parts], sort_keys=True).encode())
+    """Key an embedding or an adapter. It outlasts a change to a head, but not to the code that computes it."""
+    return digest_of(json.dumps([source_digest(*EMBEDDING_MODULES), *parts], sort_keys=True).encode())
+
+
+@cache
+def source_digest(*names: str) -> str:
+    """Return a digest of the source of these modules and packages."""
+    origins = [Path(cast(str, import_module(name).__file__)) for name in names]
+    files = [sorted(one.parent.rglob("*.py")) if one.stem == "__init__" else [one] for one in origins]
+    return digest_of(b"".join(path.read_bytes() for path in chain(*files)))
 
 
 def shown_picture(path: Path, preprocessing: Preprocessing, corruption: str | None) -> ImageLike:

@@ -16,7 +16,7 @@ from filelock import FileLock
 from edge_cil.api import export
 from edge_cil.benchmark import metrics
 from edge_cil.benchmark.answering import answer_as_stream, answer_in_batches, measure_latency
-from edge_cil.benchmark.cache import CachedWorker, key_of
+from edge_cil.benchmark.cache import CachedWorker, key_of, source_digest
 from edge_cil.benchmark.protocol import Data, Tasks
 from edge_cil.benchmark.settings import BenchmarkSettings, Condition
 from edge_cil.console import progress
@@ -47,7 +47,8 @@ class Experiment:
         recipe = asdict(
             replace(training, backbone="")
         )  # a backbone has many spellings, and the network already identifies it
-        key = key_of(self.network.digest(), recipe, tasks, data.content(data.train, self.names))
+        code = source_digest("edge_cil", "edge_cil_runtime")
+        key = key_of(code, self.network.digest(), recipe, tasks, data.content(data.train, self.names))
         self.folder = Path(settings.out, "runs", f"{training.method}-seed{training.seed}-{key[:10]}")
         self.store = Store(self.folder / "model")
 

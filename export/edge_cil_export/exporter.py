@@ -71,8 +71,10 @@ class Exporter:
                 try:
                     graph = build(current)
                     # int8 is known to gain with our own ViT. Some of timm's models are slower in it.
-                    if current == "int8" and following and self.network.backbone.timm:
-                        self._check_it_is_faster(graph, build(following))
+                    may_be_slower = current == "int8" and following and self.network.backbone.timm
+                    if may_be_slower and not self._is_faster(graph, build(following)):
+                        log.info("%s is no faster in int8 on this machine, so it is exported in %s", target, following)
+                        continue
                     export = self.check(graph)
                 except EngineFailed as error:
                     failure = str(error)
@@ -82,16 +84,15 @@ class Exporter:
                 return export
         raise EdgeCilError(f"the {target} export failed its check ({failure}), and was not kept")
 
-    def _check_it_is_faster(self, graph: Graph, rival: Graph) -> None:
+    def _is_faster(self, graph: Graph, rival: Graph) -> bool:
         """The two take turns, and each one's best time counts, so that other work on the machine matters little."""
         [picture, *_], best = probe_pictures(self.network.preprocessing.size), [math.inf, math.inf]
         with closing(open_graph(graph)) as ours, closing(open_graph(rival)) as theirs:
             for number, encoder in [*enumerate((ours, theirs))] * TIMED_PASSES:
                 started = perf_counter()
                 encoder.encode([picture], self.classifier.norms, [None])
-                best[number] = min(best[number], 1000 * (perf_counter() - started))
-        if best[0] >= best[1]:
-            raise EngineFailed(f"a pass takes {best[0]:.1f} ms here, and {best[1]:.1f} ms in {rival.export.precision}")
+                best[number] = min(best[number], perf_counter() - started)
+        return best[0] < best[1]
 
     def check(self, graph: Graph) -> Export:
         """Return the graph's record with its measurements filled in, or raise `EngineFailed`."""

@@ -23,7 +23,7 @@ from edge_cil_runtime.inspection.part import (
 from edge_cil_runtime.inspection.window import UNTILED, Grid, Window, grid_for, scaled
 from edge_cil_runtime.model.store import Arrays
 
-SMALL = 0.2  # a part whose circle covers less than this of the picture is cropped to
+SMALL = 1 / 3  # a part whose circle covers less than this of the picture is cropped to
 TINY = 0.05  # and below this, it is located again in a crop
 CLOSE_UP = 1.15 * np.array([-1, -1, 1, 1])  # the box of that crop, in radii
 SEARCH = 1.6 * np.array([-1, -1, 1, 1])  # the box in which a small part is located more exactly
@@ -31,7 +31,8 @@ MATCH = 0.5  # the least correlation at which two signatures show the same thing
 CLEARLY = 0.15  # a turn must improve the correlation by this much
 MOST = 0.75  # of the good photos must show a part, for it to count as one
 NEARLY_SQUARE = math.radians(7)  # a part this close to a quarter turn is not turned further
-SAME_SCALE, SAME_PLACE = 1.3, 0.15  # a ratio, and a fraction of the picture
+SAME_SCALE, SAME_SHAPE = 1.3, 1.15  # ratios of sizes, and of aspect ratios
+SAME_PLACE = 0.15  # a fraction of the picture
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +115,7 @@ class Aligner:
         is_square = abs(angle - quarters * math.pi / 2) <= NEARLY_SQUARE
         if is_square and not self._close_up and _lies_as_in(self._boxes, part, whole):
             return whole
-        box = self._boxes[matches[:, step].argmax()]
+        box = CLOSE_UP if self._close_up else self._boxes[matches[:, step].argmax()]
         return Window.around(part, angle, box, self._close_up)
 
     def _quarter_turns(self, picture: Picture) -> int:
@@ -146,12 +147,14 @@ def _best_turn(matches: np.ndarray) -> int:
     return int(matches.argmax()) if matches.max() >= max(MATCH, matches[0] + CLEARLY) else 0
 
 
-def _is_near(values: np.ndarray, value: np.ndarray | float) -> np.ndarray:
-    return np.abs(np.log(values / value)) < math.log(SAME_SCALE)
+def _is_near(values: np.ndarray, value: np.ndarray | float, ratio: float = SAME_SCALE) -> np.ndarray:
+    return np.abs(np.log(values / value)) < math.log(ratio)
 
 
 def _lies_as_in(boxes: np.ndarray, part: Part, window: Window) -> bool:
-    """Return whether any good photo shows the part about as large, and in about the same place."""
+    """Return whether any good photo shows the part about as large, as stretched, and in about the same place."""
     sizes, centre = boxes[:, 2:] - boxes[:, :2], np.array(window.fractions(np.array(part.centre)))
     same_place = np.abs(-boxes[:, :2] / sizes - centre) < SAME_PLACE
-    return bool((same_place & _is_near(sizes, np.array(window.size) / part.radius)).all(1).any())
+    same_size = _is_near(sizes, np.array(window.size) / part.radius)
+    same_shape = _is_near(sizes[:, 0] / sizes[:, 1], window.size[0] / window.size[1], SAME_SHAPE)
+    return bool(((same_place & same_size).all(1) & same_shape).any())

@@ -12,6 +12,8 @@ NOISE_FACTOR = 5  # a part also differs by this many times the background's own 
 MOST_ON_BORDER = 0.08  # with more of the rim unlike the rest, the background is not plain
 LEAST_PIXELS = 6  # of the thumbnail
 LEAST_FILL = 0.05  # of the circle around it; scattered marks on a surface are no part
+CRUMBS = 0.05  # at most this fraction of the mask is taken for crumbs
+APART = 1.3  # they lie beyond this many radii of the rest
 OUTLINE = 16  # the contrast of a part's mask, in grey levels
 RINGS, ANGLES = 8, 120
 SIGNATURE_SHAPE = (2 * RINGS, ANGLES)
@@ -40,11 +42,14 @@ def find_part(thumbnail: np.ndarray, size: tuple[float, float]) -> Part | None:
     red, green, blue = np.abs(_without_background(thumbnail)).transpose(2, 0, 1)
     difference = np.maximum(np.maximum(red, green), blue)
     differs = difference > max(LEAST_CONTRAST, NOISE_FACTOR * float(np.median(difference[_RIM])))
-    mask = differs & (_neighbours(differs) >= 4)  # a speck is no part
-    rows, columns = np.nonzero(mask)
-    if differs[_RIM].mean() > MOST_ON_BORDER or len(rows) < LEAST_PIXELS:
+    if differs[_RIM].mean() > MOST_ON_BORDER:
         return None
-    points = _STEPS[columns] * size[0] + 1j * _STEPS[rows] * size[1]
+    mask = differs & (_neighbours(differs) >= 4)  # a speck is no part
+    if mask.sum() < LEAST_PIXELS:
+        return None
+    places = _STEPS * size[0] + 1j * _STEPS[:, None] * size[1]
+    mask = _without_crumbs(_without_other_parts(mask), places)
+    points = places[mask]
     centre = complex(points.mean())
     radius = float(np.abs(points - centre).max()) + max(size) / SIDE / 2
     if mask.mean() * size[0] * size[1] < LEAST_FILL * np.pi * radius**2:
@@ -89,6 +94,25 @@ def _without_background(thumbnail: np.ndarray) -> np.ndarray:
         # Where they disagree, something lies on one of them.
         rest = (rest - np.where(np.abs(one) < np.abs(other), one, other)[:, None]).swapaxes(0, 1)
     return rest - np.median(rest[_RIM], 0)
+
+
+def _without_other_parts(mask: np.ndarray) -> np.ndarray:
+    """Remove what reaches in from the rim, such as the next part on a belt, unless that is most of the mask."""
+    outer = _connected(mask & _RIM, mask)
+    return mask & ~outer if 2 * outer.sum() < mask.sum() else mask
+
+
+def _without_crumbs(mask: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Remove small pieces that lie apart from the rest. A thin lead that is attached to the part stays."""
+    distances = np.abs(places - places[mask].mean())
+    return _connected(mask & (distances <= APART * np.quantile(distances[mask], 1 - CRUMBS)), mask)
+
+
+def _connected(seeds: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Return the components of the mask that hold a seed."""
+    while not np.array_equal(grown := mask & (_neighbours(seeds) > 0), seeds):
+        seeds = grown
+    return seeds
 
 
 def _neighbours(mask: np.ndarray) -> np.ndarray:

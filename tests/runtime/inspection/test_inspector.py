@@ -103,6 +103,22 @@ def test_a_part_anywhere_and_turned_is_seen_as_it_was_taught(side):
         assert np.abs(picture.view(turned).astype(int) - taught.view(window)).mean() < 8
 
 
+@pytest.mark.parametrize("stray", [(0, 280, 30, 330), (740, 500, 765, 525)], ids=["next part", "crumb"])
+def test_what_else_is_on_the_belt_does_not_move_the_window(stray):
+    alone = scene(0, (250, 100), 360)
+    image = alone.image.copy()
+    ImageDraw.Draw(image).rectangle(stray, "#d08030")
+    aligner, picture = Aligner([first_pose([alone])]), Picture.of(image, 96)
+    [expected], [found] = aligner.windows(alone), aligner.windows(picture)
+    assert np.abs(picture.view(found).astype(int) - alone.view(expected)).mean() < 1
+
+
+def test_a_crop_of_another_shape_is_stretched_as_the_good_photos_were():
+    taught = scene(0, (130, 40), 520)
+    [window] = Aligner([first_pose([taught])]).windows(Picture.of(taught.image.crop((85, 0, 715, 600)), 96))
+    assert window.size == pytest.approx(taught.size, rel=0.05)
+
+
 @pytest.mark.parametrize("quarters", [1, 2, 3])
 def test_a_picture_with_no_plain_background_is_turned_back_by_quarters(quarters):
     pixels = np.random.default_rng(0).integers(0, 255, (6, 8, 3), np.uint8).repeat(30, 0).repeat(30, 1)

@@ -216,6 +216,10 @@ def test_the_commands_teach_draw_and_evaluate_mvtecs_layout(model, tmp_path):
     drawn = Image.open(tmp_path / "out/53.png")
     red, _, blue = drawn.getpixel((111 * drawn.width // 200, 85 * drawn.width // 200))
     assert red > blue
+    (data / "ground_truth/stain/54_mask.png").touch()
+    with edge_cil.load(model, backend="onnxruntime") as loaded:
+        report = edge_cil.evaluate(loaded, data)
+    assert (report["images"], report["unreadable"]) == (5, [str(data / "test/stain/54.png")])
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
