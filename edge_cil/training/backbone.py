@@ -23,6 +23,7 @@ from edge_cil_runtime.network.timm_models import features_of, layer_norms
 from edge_cil_runtime.probes import probe_pictures
 
 TOLERANCE = 1e-3  # the largest error allowed, as a fraction of the embedding's length
+POOLING_SPREAD = 0.25  # what a picture is of tends to be near its middle; the mean patch still covers all of it
 PATCH_STRIDE = 16  # the patch features of a backbone with several scales are those of this one
 # What goes wrong when a model is built differently from what a converter expects.
 MISFITS = (AssertionError, AttributeError, IndexError, KeyError, RuntimeError, StopIteration, TypeError, ValueError)
@@ -53,6 +54,7 @@ class Pretrained:
             # The published methods use the last features alone, and several patch blocks would be too wide to add.
             # Small convolutional networks gain most from their middle.
             mean_patch=(1 if backbone.is_tunable else 2) if cascade and len(self.patch_blocks) < 2 else 0,
+            pooling_spread=POOLING_SPREAD if cascade and backbone.timm and backbone.is_tunable else 0,
         )
 
     def _check_it_can_hold(self, settings: TrainSettings) -> None:

@@ -93,6 +93,8 @@ class Network(Record):
     blocks: int  # adapters sit in this many last blocks
     patch_blocks: tuple[int, ...] = optional(())  # see `patch_depths`
     mean_patch: float = optional(0)  # the weight of the mean patch feature in the embedding; 0 leaves it out
+    # A ConvNeXt pools with Gaussian weights of this deviation, as a fraction of the side. 0 means a plain mean.
+    pooling_spread: float = optional(0)
 
     @property
     def patch_depths(self) -> tuple[int, ...]:
@@ -111,7 +113,8 @@ class Network(Record):
     def embedding_parts(self) -> tuple[str, ...]:
         """All that the frozen backbone's embeddings depend on."""
         backbone, middle = self.backbone, f"{self.mean_patch:g} {self.patch_depths}" if self.mean_patch else ""
-        return backbone.weights, backbone.norms, self.preprocessing.digest(), middle
+        pooling = f" {self.pooling_spread:g}" if self.pooling_spread else ""
+        return backbone.weights, backbone.norms, self.preprocessing.digest(), middle + pooling
 
     @property
     def norms_shape(self) -> tuple[int, int]:

@@ -108,7 +108,10 @@ class ConvNeXt(FrozenBackbone):
         return self._call(f"stages.{len(self.model.stages) - 1}.downsample.0", stream, norms).flatten(2).transpose(1, 2)
 
     def pool(self, stream: Tensor, norms: Sequence[Tensor], last_adapter: Tensor | None) -> Tensor:
-        return self._call("head", self._call("norm_pre", stream, norms), norms)
+        features = self._call("norm_pre", stream, norms)
+        if spread := self.network.pooling_spread:
+            features = features * _centre_weights(features.shape[-1], spread, features.device)
+        return self._call("head", features, norms)
 
     def _call(self, name: str, stream: Tensor, norms: Sequence[Tensor], adapter: Tensor | None = None) -> Tensor:
         """Run one of timm's modules, with these values in the place of its own."""
@@ -118,3 +121,10 @@ class ConvNeXt(FrozenBackbone):
             for part, given in zip(("weight", "bias"), norms[row : row + 2], strict=True):
                 values[f"{inner}.{part}".lstrip(".")] = given[: norm.normalized_shape[0]]
         return functional_call(module, values, stream, tie_weights=False)
+
+
+def _centre_weights(side: int, spread: float, device: torch.device) -> Tensor:
+    """Return [side, side] Gaussian weights with a mean of 1."""
+    offsets = (torch.arange(side, device=device) + 0.5) / side - 0.5
+    weights = torch.exp(-((offsets / spread) ** 2) / 2)
+    return torch.outer(weights, weights) / weights.mean() ** 2
