@@ -72,7 +72,7 @@ class Pretrained:
 
 
 @dataclass(frozen=True)
-class Source:
+class LoadedModel:
     """A model as timm has loaded it."""
 
     model: Any
@@ -107,7 +107,12 @@ def load_pretrained(
         raise EdgeCilError(
             f"backbone {name} cannot take pictures of {len(pixels[0])} px: {_first_line(error)}"
         ) from error
-    converters: list[Callable[[Source, int], Pretrained]] = [_as_vit, _as_convnext, _with_middle_patches, _as_it_is]
+    converters: list[Callable[[LoadedModel, int], Pretrained]] = [
+        _as_vit,
+        _as_convnext,
+        _with_middle_patches,
+        _as_it_is,
+    ]
     for convert in converters:  # from the one that offers the most
         with suppress(*MISFITS):
             pretrained = convert(source, expected.shape[1])
@@ -126,7 +131,7 @@ def load_pretrained(
     return replace(pretrained, patch_blocks=tuple(sorted(set(patch_blocks or ()))))
 
 
-def _load(backbone: str, size: int | None) -> Source:
+def _load(backbone: str, size: int | None) -> LoadedModel:
     timm, local = require("timm", "train"), Path(backbone).is_dir()
     try:
         model = timm.create_model(f"local-dir:{backbone}" if local else backbone, pretrained=True, num_classes=0)
@@ -144,24 +149,24 @@ def _load(backbone: str, size: int | None) -> Source:
     except Exception as error:  # timm passes on whatever the hub client or a file reader raises
         raise EdgeCilError(f"cannot load backbone {backbone}: {_first_line(error)}") from error
     preprocessing = Preprocessing(size=size, mean=config["mean"], std=config["std"])
-    return Source(model.eval(), name, config["architecture"], arguments, preprocessing)
+    return LoadedModel(model.eval(), name, config["architecture"], arguments, preprocessing)
 
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def _pretrained(source: Source, weights: Arrays, norms: np.ndarray, **fields: Any) -> Pretrained:
+def _pretrained(source: LoadedModel, weights: Arrays, norms: np.ndarray, **fields: Any) -> Pretrained:
     digests: dict[str, Any] = {"weights": Store.name_of(weights), "norms": Store.name_of({"norms": norms})}
     return Pretrained(Backbone(name=source.name, **digests, **fields), source.preprocessing, weights, norms)
 
 
-def _as_vit(source: Source, width: int) -> Pretrained:
+def _as_vit(source: LoadedModel, width: int) -> Pretrained:
     model = source.model
     return _pretrained(source, *convert_vit(model), width=width, depth=len(model.blocks), **describe_vit(model))
 
 
-def _as_convnext(source: Source, width: int) -> Pretrained:
+def _as_convnext(source: LoadedModel, width: int) -> Pretrained:
     model = source.model
     rows = [row.numpy() for norm in layer_norms(model).values() for row in (norm.weight, norm.bias)]
     if type(model).__name__ != "ConvNeXt" or not rows:
@@ -178,7 +183,7 @@ def _as_convnext(source: Source, width: int) -> Pretrained:
     return replace(pretrained, patch_blocks=(sum(depths[:-1]),))
 
 
-def _with_middle_patches(source: Source, width: int) -> Pretrained:
+def _with_middle_patches(source: LoadedModel, width: int) -> Pretrained:
     _, maps = source.model.forward_intermediates(source.test_pictures()[1][:1])
     wanted = source.preprocessing.size / PATCH_STRIDE
 
@@ -189,7 +194,7 @@ def _with_middle_patches(source: Source, width: int) -> Pretrained:
     return _as_it_is(source, width, min(range(len(maps)), key=distance))
 
 
-def _as_it_is(source: Source, width: int, level: int | None = None) -> Pretrained:
+def _as_it_is(source: LoadedModel, width: int, level: int | None = None) -> Pretrained:
     _, patches = features_of(source.model, source.test_pictures()[1][:1], level)
     described = TimmModel(
         architecture=source.architecture, arguments=source.arguments, patch_level=level, patch_width=patches.shape[2]

@@ -28,8 +28,9 @@ from edge_cil_runtime.model.photos import Photos, format_1_photo_id
 from edge_cil_runtime.model.records import as_text
 from edge_cil_runtime.model.store import Arrays, Store
 from edge_cil_runtime.probes import empty_pictures
+from edge_cil_runtime.teach.contents import Cache
 from edge_cil_runtime.teach.corrections import admit
-from edge_cil_runtime.teach.draft import Cache, Draft, check_reject_rate, forget_unused
+from edge_cil_runtime.teach.draft import Draft, check_reject_rate, forget_unused
 from edge_cil_runtime.teach.intake import jpeg_of_file
 
 log = logging.getLogger("edge_cil")

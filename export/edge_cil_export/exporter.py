@@ -16,7 +16,7 @@ from edge_cil_export.check import IMAGES_PER_ADAPTER, Outputs, collect, compare
 from edge_cil_export.graph import trace_once
 from edge_cil_export.quantisation import Feed
 from edge_cil_export.simulation import SimulatedEncoder
-from edge_cil_export.targets import TARGETS, Source
+from edge_cil_export.targets import TARGETS, BuildInputs
 from edge_cil_runtime.backends import cpu_name, is_installed, open_graph, open_proven
 from edge_cil_runtime.backends.base import Encoder, EngineFailed, Graph, Unavailable
 from edge_cil_runtime.backends.bias import Bias
@@ -156,7 +156,7 @@ class Exporter:
     def _build(self, target: str, precision: Precision, layernorm: LayerNorm, folder: Path) -> Export:
         try:
             traced = trace_once(self._torch.backbone)
-            source = Source(traced, self.network, self.classifier.norms, self._calibration(), folder)
+            source = BuildInputs(traced, self.network, self.classifier.norms, self._calibration(), folder)
             files = TARGETS[target].build(source, precision)
         except (EdgeCilError, OSError):
             raise

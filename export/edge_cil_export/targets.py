@@ -17,7 +17,7 @@ Files = dict[str, bytes]  # by suffix
 
 
 @dataclass(frozen=True)
-class Source:
+class BuildInputs:
     """All that a target's files are built from."""
 
     traced: onnx.ModelProto
@@ -30,15 +30,15 @@ class Source:
 @dataclass(frozen=True)
 class Target:
     precisions: tuple[Precision, ...]  # from the lowest
-    build: Callable[[Source, Precision], Files]
+    build: Callable[[BuildInputs, Precision], Files]
 
 
-def _build_tensorrt(source: Source, precision: Precision) -> Files:
+def _build_tensorrt(source: BuildInputs, precision: Precision) -> Files:
     model = for_tensorrt(source.traced, source.network, source.norms, half=precision == "fp16")
     return {".onnx": model.SerializeToString()}
 
 
-def _build_onnxruntime(source: Source, precision: Precision) -> Files:
+def _build_onnxruntime(source: BuildInputs, precision: Precision) -> Files:
     model = for_cpu(source.traced, source.network)
     if precision == "fp32":
         return {".onnx": model.SerializeToString()}
@@ -47,7 +47,7 @@ def _build_onnxruntime(source: Source, precision: Precision) -> Files:
     return {".onnx": result.read_bytes()}
 
 
-def _build_openvino(source: Source, precision: Precision) -> Files:
+def _build_openvino(source: BuildInputs, precision: Precision) -> Files:
     openvino = require("openvino", "openvino")
     graph, size = for_cpu(source.traced, source.network), source.network.preprocessing.size
     model = openvino.Core().read_model(graph.SerializeToString(), b"")

@@ -14,8 +14,9 @@ from edge_cil_runtime.inspecting import Read, head_name, levels_of, load_inspect
 from edge_cil_runtime.inspection.alignment import Aligner, Picture, first_pose, pose_of
 from edge_cil_runtime.inspection.inspector import fit_inspector, is_reference
 from edge_cil_runtime.inspection.window import LARGE_SIDES
-from edge_cil_runtime.model.changelog import ChangeLog, LoggedClass
+from edge_cil_runtime.model.changelog import ChangeLog
 from edge_cil_runtime.model.kept import LONGEST_ASPECT, shrink, to_jpeg
+from edge_cil_runtime.model.log_index import LoggedClass
 from edge_cil_runtime.model.manifest import Manifest
 from edge_cil_runtime.model.photos import as_keys
 from edge_cil_runtime.model.references import MAX_GOOD, references
