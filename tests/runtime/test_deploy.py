@@ -1,6 +1,7 @@
 """The install script, on a made-up board. All of it is real but pip, whose arguments are recorded."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -65,18 +66,26 @@ def test_pip_is_held_to_the_systems_packages(tmp_path, numpy, held):
     assert (root / "etc/systemd/system/edge-cil@.service").exists()
 
 
-def test_the_services_command_is_one_that_run_accepts():
-    values = dict(line.split("=", 1) for line in shlex.split((DEPLOY / "edge-cil.env").read_text(), comments=True))
-    [command] = (line for line in (DEPLOY / "edge-cil@.service").read_text().splitlines() if "ExecStart=" in line)
-    _, name, *words = command.split()
-    arguments = [part for word in words for part in values.get(word.strip("${}"), word).split()]
+def options_of_the_service(settings):
+    """Start the unit's command with these settings, and return the options that `run` reads from its arguments."""
+    variables = dict(line.split("=", 1) for line in shlex.split(settings, comments=True))
+    [line] = re.findall(r"(?m)^ExecStart=(.*)", (DEPLOY / "edge-cil@.service").read_text())
+    line = line.replace("$$", "$").replace("$OPTIONS", variables["OPTIONS"])  # as systemd does
+    command = shlex.split(line.replace("/opt/edge-cil/bin/edge-cil", 'printf "%s\\n"'))
+    name, *arguments = subprocess.check_output(command, env=variables | {"PATH": os.defpath}, text=True).splitlines()
     options = main.commands[name].make_context(name, arguments).params
-    assert (options["model"], options["camera"], options["budget_ms"]) == ("model", "csi:0", 33)
+    return [options[key] for key in ("config", "model", "camera", "budget_ms")]
+
+
+def test_the_service_runs_a_site_file_or_one_camera():
+    assert options_of_the_service((DEPLOY / "edge-cil.env").read_text()) == ["site.toml", None, None, None]
+    one_camera = 'MODEL="my model"\nCAMERA="rtsp://a:$b*@camera/1?x;y"\nOPTIONS="--budget-ms 33 --web 8080"'
+    assert options_of_the_service(one_camera) == [None, "my model", "rtsp://a:$b*@camera/1?x;y", 33]
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
 def test_systemd_accepts_the_unit(tmp_path):
     unit = tmp_path / "edge-cil@.service"
-    unit.write_text((DEPLOY / unit.name).read_text().replace("/opt/edge-cil/bin/edge-cil", "/bin/true"))
+    unit.write_text((DEPLOY / unit.name).read_text())
     result = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True, timeout=60)
     assert result.returncode == 0 and "edge-cil" not in result.stderr
