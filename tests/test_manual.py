@@ -1,47 +1,45 @@
-"""The manual's own commands, with the default backbone, on files of the names that they use."""
+"""The manual's own commands, on files of the names that they use."""
 
 import os
 import re
-import shlex
 import shutil
-from pathlib import Path
+from functools import partial
 
 import pytest
 
+import edge_cil
 from edge_cil.demo.belt import write_photos
 from tests.conftest import cli
+from tests.pages import ROOT, Reader, blocks
 from tests.videos import read_all
 
-ROOT = Path(__file__).parents[1]
 
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
-@pytest.fixture(scope="module")
-def home(tmp_path_factory, photos, video):
-    folder = tmp_path_factory.mktemp("home")
-    write_photos(folder / "photos", ["bolt", "fuse", "gear", "washer"], 3)
+@pytest.fixture
+def at_home(tmp_path, monkeypatch, photos, video):
+    monkeypatch.chdir(tmp_path)
+    write_photos(tmp_path / "photos", ["bolt", "fuse", "gear", "washer"], 3)
     copies = {"apple.jpg": "test/gear/000.jpg", "kiwi1.jpg": "extra/key/000.jpg", "kiwi2.jpg": "extra/key/001.jpg"}
     for name, photo in copies.items():
-        shutil.copy(photos / photo, folder / name)
-    shutil.copy(video, folder / "belt.mp4")
-    return folder
+        shutil.copy(photos / photo, name)
+    shutil.copy(video, "belt.mp4")
 
 
-def test_the_readmes_commands_and_then_the_python_example(home, monkeypatch, capsys):
-    lines = [line for line in blocks("README.md", "sh")[1].splitlines() if line.startswith("edge-cil")]
-    train, export, predict, teach, run = (cli(*shlex.split(line, comments=True)[1:], cwd=home) for line in lines)
-    assert "4 classes from 12 images" in train.stdout
-    assert "onnxruntime" in export.stdout
-    assert predict.stdout.split("\t")[:2] == ["apple.jpg", "gear"]
-    assert teach.stdout.startswith("kiwi: added 2 photos")
-    assert "\tgear\t" in run.stdout and "\tfuse\t" in run.stdout
+def test_the_readmes_commands_with_the_default_backbone(at_home):
+    user = Reader("README.md")
+    user.commands = [one for one in user.commands if one.startswith("edge-cil")]
+    assert "4 classes from 12 images" in user.run("edge-cil train")
+    assert re.findall(r"shop: (\w+)", user.run("edge-cil export"))[:2] == ["onnxruntime", "openvino"]
+    assert user.run("edge-cil predict").split("\t")[:2] == ["apple.jpg", "gear"]
+    assert user.run("edge-cil teach").startswith("kiwi: added 2 photos")
+    printed = cli(*user.next_words("edge-cil run")[1:]).stdout
+    assert "\tgear\t" in printed and "\tfuse\t" in printed
 
-    monkeypatch.chdir(home)
-    monkeypatch.setattr("edge_cil.exporting._targets", lambda _: ["onnxruntime"])  # the others were exported above
-    exec(blocks("docs/reference.md", "python")[0])
+
+def test_the_python_examples(at_home, monkeypatch, capsys, backbone):
+    """The default backbone would only make them slow."""
+    monkeypatch.setattr(edge_cil, "train", partial(edge_cil.train, backbone=backbone))
+    monkeypatch.setattr(edge_cil, "export", partial(edge_cil.export, target="onnxruntime"))
+    exec(blocks("docs/reference.md", "python")[0], {})
     printed = capsys.readouterr().out.splitlines()
     assert (printed[0], printed[-1], len(printed)) == ("gear", "100.0", 51)
     exec(blocks("docs/cameras.md", "python")[0], {})
@@ -78,7 +76,7 @@ def test_the_demo_leaves_other_peoples_files_alone(tmp_path):
 
 
 def test_every_link_leads_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             linked = page.parent / target if target else page
             assert linked.exists(), f"{page.name} links to {target}"
