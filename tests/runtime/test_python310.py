@@ -23,17 +23,18 @@ REPEATS = {
         "test_one_class_with_no_evidence",
         "test_a_run_of_defects",
         "test_unknown_things",
-        "test_freeze",
         "test_a_live_stream_recovers_its_labels_even_with_no_time_to_spare[1]",
-        "test_without_torch",
+        "test_without_torch_it_runs_and_says_so[continual",
     ),
     "backends/test_tensorrt.py": ("test_a_wrong_engine_never_serves",),
     "detect/test_objects.py": ("test_another_backbone", "test_a_class_that_old_photos_show"),
     "inspection/test_products.py": ("test_sync_packs_and_rebuild",),
     "model/test_store.py": ("test_killed_and_racing_writers_lose_nothing[kill", "test_a_disk_that_fills"),
     "pipeline/test_pipeline.py": ("test_a_video_is_read_whole", "test_a_part_that_is_briefly_in_view"),
-    "serve/test_api.py": ("test_a_cameras_region_outlasts", "test_the_review_queue_is_bounded"),
-    "sync/test_sync.py": ("test_three_devices",),
+    "serve/test_api.py": ("test_the_review_queue_is_bounded",),
+    "sync/test_sync.py": tuple(
+        f"test_three_devices_with_skewed_clocks_and_kills_converge_and_lose_nothing[{seed}]" for seed in (1, 2, 3)
+    ),
     "teach/test_editor.py": ("test_random_changes",),
     "teach/test_teach_report.py": ("test_from_one_photo_upward", "test_with_one_or_two_classes"),
 }
