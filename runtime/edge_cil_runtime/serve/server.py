@@ -18,7 +18,7 @@ from edge_cil_runtime.serve.service import Service
 
 SHUTDOWN_WAIT = 2  # seconds for requests under way
 SHORTEST_TOKEN = 8
-UNSENT_BYTES = 2**15
+SEND_BUFFER_BYTES = 2**16
 
 
 class WebServer:
@@ -71,7 +71,6 @@ def _listen(address: str) -> socket.socket:
         raise EdgeCilError(f"cannot listen on {host}:{port}: {cause}") from error
     # Connections inherit this. Without it, each response's body waits for its headers to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if hasattr(socket, "TCP_NOTSENT_LOWAT"):  # Windows lacks it
-        # A page on a slow network then skips pictures, and the kernel does not queue megabytes of old ones.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+    # A page on a slow network then skips pictures, and the kernel does not queue megabytes of old ones.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
     return listener
