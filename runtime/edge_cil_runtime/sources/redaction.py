@@ -10,20 +10,23 @@ PARAMETER = re.compile(
     r"""|pass|loginpas|pw|psw|auth|sig|jwt)=)("[^"]*"|'[^']*'|[^&\s]*)""",
     re.IGNORECASE,
 )
+# A part of a URL's path that is 16 or more mixed letters and digits. Its start stays, to tell cameras apart.
+PATH_TOKEN = re.compile(r"(?<=[^/]/)(?=[a-z]*\d)(?=\d*[a-z])([a-z\d]{3})[a-z\d]{13,}(?=[/?#\s]|$)", re.IGNORECASE)
 CAMERA_WITH_RATE = re.compile(r"(csi:)?\d+(:\d+x\d+)?@[\d.]{1,6}", re.IGNORECASE)  # looks like a login, but is none
 
 
 def redact(text: str) -> str:
-    """Replace logins, and the values of parameters such as `password` and `token`, with ***."""
-    return text if CAMERA_WITH_RATE.fullmatch(text) else CREDENTIALS.sub("***@", PARAMETER.sub(_hide, text))
+    """Replace logins, tokens in a URL's path, and the values of parameters such as `password`, with ***."""
+    start, scheme_end, rest = _without_logins(text).partition("://")
+    return start + scheme_end + PATH_TOKEN.sub(r"\1***", rest)
 
 
 def fingerprint(text: str) -> str:
-    """Return the redacted text, followed by a hash of the full text if anything was hidden.
+    """Return the text without logins and secret parameters, followed by a hash of the full text if it had any.
 
     The result is stored and sent, so the hash is a salted password hash, which makes guessing the secret slow.
     """
-    if (redacted := redact(text)) == text:
+    if (redacted := _without_logins(text)) == text:
         return text
     secret, salt = (part.encode(errors="backslashreplace") for part in (text, f"edge-cil {redacted}"))
     return f"{redacted}#{hashlib.scrypt(secret, salt=salt, n=2**14, r=8, p=5, dklen=6).hex()}"
@@ -31,6 +34,11 @@ def fingerprint(text: str) -> str:
 
 def is_fingerprint(text: str) -> bool:
     return bool(re.search(r"#[0-9a-f]{12}$", text))
+
+
+def _without_logins(text: str) -> str:
+    """What cameras have stored depends on this, through `fingerprint`."""
+    return text if CAMERA_WITH_RATE.fullmatch(text) else CREDENTIALS.sub("***@", PARAMETER.sub(_hide, text))
 
 
 def _hide(parameter: re.Match[str]) -> str:
