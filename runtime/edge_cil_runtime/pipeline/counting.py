@@ -105,7 +105,8 @@ class CountingStage(ZoneStage):
         seconds[TRACKING] = perf_counter() - started - sum(seconds.values())
         answer = replace(answer, passes=passes + step.passes, seconds=dict(seconds))
         answer = replace(answer, inspection="nothing" if snapshot.inspectors else None)  # its objects have the verdicts
-        objects = [one.moved(left, top, size) for one in step.objects if one.label not in snapshot.empty_labels]
+        empty = snapshot.empty_labels
+        objects = [one.moved(left, top, size) for one in step.objects if one.label not in empty]
         return Reading(pinned, observed, answer, any(sample.corrected for sample, _ in observed), objects, events)
 
     def result(self, reading: Reading, camera: str, on_the_clock: bool) -> Result | None:
@@ -179,7 +180,8 @@ class CountingStage(ZoneStage):
                 tried = placed(snapshot.inspect(seen, Priority.CAMERA, self.model.deadline(started)), corner)
             passes += tried.passes - answer.passes
             best = min(tried, best, key=_score)
-            if _score(best) <= 1:
+            # Once the inspector has located the part, another framing would only give a defect a second chance.
+            if _score(best) <= 1 or (isinstance(tried.inspection, Verdict) and tried.inspection.heats[0].window.part):
                 break
         return replace(best, passes=passes)
 

@@ -114,6 +114,9 @@ class Pipeline:
     def items(self) -> Iterator[ItemEvent]:
         """Run the stream, and give its items in place of its frames' results.
 
+        Returns:
+            Each item as soon as it is counted.
+
         Example:
             >>> stream = model.stream("belt.mp4", items="many")
             >>> for item in stream.items():
@@ -139,6 +142,9 @@ class Pipeline:
 
     def reset_totals(self, zone: str | None = None) -> list[TotalsEvent]:
         """Count from zero, in one zone or in all. Any thread may call this.
+
+        Args:
+            zone: The zone's name. By default all zones are reset.
 
         Returns:
             Each zone's totals as they were just before.
