@@ -93,13 +93,16 @@ def sync(local: LocalPeer, other: Peer, dry_run: bool = False) -> SyncReport:
         return SyncReport()
     here, there = _Side(local, ours, _inventory(local, shards)), _Side(other, theirs, _inventory(other, shards))
     # Outside these shards the two logs are equal, so the local one supplies the rest of both.
-    log = local.editor.read().log
+    log = local.current().log
     common = log.shards({shard_of(key) for key in (*log.classes, *log.photos)} - shards).values()
-    merged = ChangeLog([*common, here.inventory.records, there.inventory.records]).all_classes()
-    updates = []
-    for source, target in ((there, here), (here, there)):
-        changes = differences(ChangeLog([*common, target.inventory.records]).all_classes(), merged)
-        updates.append(replace(_send(source, target, dry_run), changes=changes))
+    other_log = ChangeLog([*common, there.inventory.records])
+    ours_before, theirs_before = log.all_classes(), other_log.all_classes()
+    other_log.merge(here.inventory.records)
+    merged = other_log.all_classes()
+    updates = [
+        replace(_send(source, target, dry_run), changes=differences(before, merged))
+        for source, target, before in ((there, here, ours_before), (here, there, theirs_before))
+    ]
     return SyncReport(*updates)
 
 

@@ -9,6 +9,7 @@ from edge_cil_runtime.model.manifest import FORMAT, digest_of
 from edge_cil_runtime.model.records import Records, as_text, photo_hash, shard_of
 from edge_cil_runtime.sync.peer import BAD_ADDRESS, MAX_MESSAGE_BYTES, FetchRequest, Inventory, InventoryRequest, State
 from edge_cil_runtime.teach.differences import differences, summarise
+from edge_cil_runtime.teach.draft import Draft
 from edge_cil_runtime.teach.editor import Editor
 from edge_cil_runtime.teach.features import features_to_receive
 from edge_cil_runtime.teach.packs import Pack
@@ -21,6 +22,14 @@ class LocalPeer:
         if "#token=" in self.name and not self.store.exists():  # the usual error would print the token
             raise EdgeCilError(BAD_ADDRESS)
         self._state: tuple[object, State] | None = None  # an idle hub is asked for it again and again
+        self._current: tuple[object, Draft] | None = None
+
+    def current(self) -> Draft:
+        """Return the current revision, for reading only. It is kept, because indexing a large change log is slow."""
+        stamp, cached = self.store.stamp(), self._current
+        if cached is None or cached[0] != stamp:
+            cached = self._current = stamp, self.editor.read()
+        return cached[1]
 
     def state(self) -> State:
         stamp, cached = self.store.stamp(), self._state
@@ -29,7 +38,7 @@ class LocalPeer:
         return cached[1]
 
     def inventory(self, request: InventoryRequest) -> Inventory:
-        draft = self.editor.read()
+        draft = self.current()
         records = Records.union(draft.log.shards(request.shards).values())
         ids = records.photo_ids()
         paths = {id_: self.store.kept.path(id_) for id_ in ids if draft.manifest.keep_photos}
@@ -40,7 +49,7 @@ class LocalPeer:
         )
 
     def fetch(self, request: FetchRequest) -> Pack:
-        draft = self.editor.read()
+        draft = self.current()
         # The history may still hold a forgotten photo, which must not leave.
         allowed = draft.log.photo_ids().intersection(request.jpegs if draft.manifest.keep_photos else ())
         paths = map(self.store.kept.path, allowed)
@@ -54,7 +63,7 @@ class LocalPeer:
         )
 
     def receive(self, pack: Pack, sender: str, continued: bool) -> None:
-        draft = self.editor.read()
+        draft = self.current()
         # Embedding may be slow, so it happens before other writers are locked out.
         in_classes = draft.log.records().class_photo_ids() | pack.records.class_photo_ids()
         features = features_to_receive(pack, draft, in_classes & {*pack.photos.ids, *pack.jpegs}, self.editor.snapshot)
@@ -72,7 +81,7 @@ class LocalPeer:
                 draft.commit(f"{change}: {summarise(changes)}", like=current if joins_last_step else None)
 
     def _read_state(self) -> State:
-        draft = self.editor.read()
+        draft = self.current()
         manifest, live, kept = draft.manifest, draft.log.photo_ids(), draft.kept_ids()
         gaps = _digests_by_shard(live & draft.incomplete_ids())
         return State(
