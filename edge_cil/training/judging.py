@@ -12,12 +12,12 @@ SCALES = np.geomspace(2, MAX_SCALE, 24)
 NEGLIGIBLE_LOSS = 0.02  # halving a loss that is already this small changes no answers
 
 
-def hold_out(embeddings: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def hold_out(embeddings: np.ndarray, labels: np.ndarray, fold: int = 1) -> np.ndarray:
     """Choose [photos] booleans. Similar photos stay together, so that near-duplicates do not inflate the result."""
     held = np.zeros(len(labels), bool)
     for label in np.unique(labels):
         own = labels == label
-        held[own] = group_similar(embeddings[own], HELD_OUT) == 1  # a class's only photo is in group 0
+        held[own] = group_similar(embeddings[own], HELD_OUT) == fold if own.sum() > 1 else False
     return held
 
 
@@ -35,6 +35,12 @@ def held_out_loss(passes: Sequence[np.ndarray], labels: np.ndarray, held: np.nda
         cosines.append(fit_head(classes, whiten=True, first_pass=False).head.cosines(embeddings[held]))
     right = softmax(SCALES[:, None, None] * np.mean(cosines, axis=0))[:, np.arange(held.sum()), labels[held]]
     return NEGLIGIBLE_LOSS - float(np.log(right).mean(1).max())
+
+
+def cross_validated_loss(embeddings: np.ndarray, labels: np.ndarray) -> float:
+    """Return the mean loss over all folds. One fold alone can miss the few photos that are hard."""
+    folds = (hold_out(embeddings, labels, fold) for fold in range(HELD_OUT))
+    return float(np.mean([held_out_loss([embeddings], labels, held) for held in folds]))
 
 
 def loss_ratio(first: np.ndarray, adapted: np.ndarray, labels: np.ndarray, held: np.ndarray) -> float:

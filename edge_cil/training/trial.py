@@ -9,7 +9,7 @@ from torch import Tensor
 
 from edge_cil.training import ranks
 from edge_cil.training.adapter import mixed_precision, optimise
-from edge_cil.training.judging import NEGLIGIBLE_LOSS, held_out_loss, hold_out, loss_ratio
+from edge_cil.training.judging import NEGLIGIBLE_LOSS, cross_validated_loss, held_out_loss, hold_out, loss_ratio
 from edge_cil.training.loader import Step, shuffled_batches
 from edge_cil.training.settings import TrainSettings
 from edge_cil_runtime.classify.fitting import class_means
@@ -17,9 +17,9 @@ from edge_cil_runtime.network.base import FrozenBackbone, Midway
 
 TRIAL_EPOCHS = 2
 LEAST_GAIN = 0.03  # in held-out log-loss; it is about one point of accuracy
-# Above this loss, which is about 4% of errors, an adapter is trained without a trial. Photos that are unlike the
-# backbone's own need its early blocks adapted, which the trial would miss.
-LARGE_LOSS = 0.15
+# Above this cross-validated loss, which is about 5% of errors, an adapter is trained without a trial. Photos that are
+# unlike the backbone's own need its early blocks adapted, which the trial would miss.
+LARGE_LOSS = 0.2
 BATCH = 16
 
 
@@ -57,10 +57,12 @@ def try_adapter(
             )
 
     first = embed_all(None)
+    if cross_validated_loss(first, labels) >= LARGE_LOSS:
+        return Trial(first, True)
     held = hold_out(first, labels)
     loss = held_out_loss([first], labels, held)
-    if not NEGLIGIBLE_LOSS + LEAST_GAIN < loss < LARGE_LOSS:
-        return Trial(first, loss >= LARGE_LOSS)
+    if loss <= NEGLIGIBLE_LOSS + LEAST_GAIN:
+        return Trial(first, False)
     rows, settings = np.flatnonzero(~held), TrainSettings(epochs=TRIAL_EPOCHS)
     steps = [
         Step(epoch, len(batch), torch.from_numpy(rows[batch]), torch.from_numpy(labels[rows[batch]]))

@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw
 
 import edge_cil
 from edge_cil.training.adapting import confused_groups
-from edge_cil.training.judging import hold_out, loss_ratio
+from edge_cil.training.judging import cross_validated_loss, held_out_loss, hold_out, loss_ratio
 from edge_cil_runtime.classify.fitting import fit_head
 from edge_cil_runtime.model.store import Store
 from tests.conftest import TINY
@@ -73,6 +73,14 @@ def test_an_adapter_that_only_memorised_its_photos_is_no_help():
     noise = random.normal(size=codes.shape).astype(np.float32)
     assert loss_ratio(first, noise + 20 * codes * ~held[:, None], labels, held) > 1
     assert loss_ratio(first, noise + 20 * codes, labels, held) < 0.2
+
+
+def test_a_few_hard_photos_show_in_the_loss_whichever_fold_they_are_in():
+    random, labels = np.random.default_rng(0), np.repeat(np.arange(4), 20)
+    shown = np.where(np.arange(80) % 20 < 2, (labels + 1) % 4, labels)  # two of each class look like the next
+    first = (8 * np.eye(4, 32)[shown] + random.normal(size=(80, 32))).astype(np.float32)
+    assert held_out_loss([first], labels, hold_out(first, labels)) < 0.05
+    assert cross_validated_loss(first, labels) > 0.2
 
 
 def test_only_confused_classes_are_grouped():
