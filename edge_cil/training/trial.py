@@ -17,9 +17,9 @@ from edge_cil_runtime.network.base import FrozenBackbone, Midway
 
 TRIAL_EPOCHS = 2
 LEAST_GAIN = 0.03  # in held-out log-loss; it is about one point of accuracy
-# Above this cross-validated loss, which is about 5% of errors, an adapter is trained without a trial. Photos that are
+# Above this cross-validated loss, which is about 4% of errors, an adapter is trained without a trial. Photos that are
 # unlike the backbone's own need its early blocks adapted, which the trial would miss.
-LARGE_LOSS = 0.2
+LARGE_LOSS = 0.17
 BATCH = 16
 
 
