@@ -170,8 +170,14 @@ class Pipeline:
 
     def state_file(self, kind: str) -> Path:
         """Return where this camera keeps something for its next run."""
-        camera = self.name if self.is_named else self.source.key
-        return self.models[0].store.folder / "cameras" / f"{id_of(ascii(camera))}.{kind}"
+        keys = (self.name, self.name) if self.is_named else (self.source.key, self.source.former_key or self.source.key)
+        path, former = (self.models[0].store.folder / "cameras" / f"{id_of(ascii(key))}.{kind}" for key in keys)
+        if former.exists() and not path.exists():
+            try:
+                former.rename(path)
+            except OSError:  # the model may be read-only
+                return former
+        return path
 
     def announce_states(self) -> None:
         """Give `state` events even for a zone that has neither a name nor a dwell."""

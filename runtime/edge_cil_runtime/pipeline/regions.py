@@ -1,6 +1,7 @@
 """Each camera's region, as it was last set on the page. Classes taught within it need it again after a restart."""
 
 import logging
+from contextlib import suppress
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -21,6 +22,10 @@ def kept_region(store: Store, source: Source) -> Region | None:
     if source.kind != "camera":
         return None
     regions = _read(store)
+    if source.key not in regions and (former := regions.get(source.former_key or "")):
+        regions[source.key] = former
+        with suppress(EdgeCilError, OSError):  # the model may be read-only
+            keep_region(store, source, former)
     region = regions.get(source.key) or _stored_by_name(regions, source)
     if region in (None, WHOLE_FRAME):
         return None
@@ -36,7 +41,7 @@ def kept_region(store: Store, source: Source) -> Region | None:
 def keep_region(store: Store, source: Source, region: Region | None) -> None:
     if source.kind == "camera":
         with store.locked():
-            regions = {key: one for key, one in _read(store).items() if key != source.key}
+            regions = {key: one for key, one in _read(store).items() if key not in (source.key, source.former_key)}
             # A region that is stored by name may serve other cameras too, so it is overridden and never deleted.
             if region or _stored_by_name(regions, source):
                 regions[source.key] = region or WHOLE_FRAME

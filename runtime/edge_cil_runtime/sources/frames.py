@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Literal
 
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.events import Event
 from edge_cil_runtime.images import ImageLike
+from edge_cil_runtime.sources.redaction import identity_of, is_fingerprint
 
 Roi = tuple[float, float, float, float]  # x, y, width and height: in pixels, or in fractions if none is above 1
 
@@ -33,11 +34,19 @@ class Source:
     length: int | None = None  # in frames, where the source states it
     pixel_aspect: float = 1.0  # a pixel's width over its height, as a player shows it
     identity: str | None = None  # only where the name is ambiguous; it holds no secrets either
+    former_key: str | None = None  # under which earlier versions stored what it keeps; it depends on the password
 
     @property
     def key(self) -> str:
         """What tells this source from all others, to store its region and to name its MQTT client."""
         return self.identity or self.name
+
+
+def keyed_without_password(source: Source, text: str) -> Source:
+    """Let a camera that was opened from this URL or pipeline keep what it stores when its password changes."""
+    if source.identity and is_fingerprint(source.identity) and (identity := identity_of(text)) != source.identity:
+        return replace(source, identity=identity, former_key=source.identity)
+    return source
 
 
 def plausible_fps(stated: float | None, default: float) -> float:

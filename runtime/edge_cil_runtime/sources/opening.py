@@ -16,7 +16,7 @@ from edge_cil_runtime.events import Event
 from edge_cil_runtime.images import SUFFIXES, ImageLike, expand_folders
 from edge_cil_runtime.sources.background import call_in_background, read_in_background
 from edge_cil_runtime.sources.cameras import is_camera, open_camera
-from edge_cil_runtime.sources.frames import Frame, Source
+from edge_cil_runtime.sources.frames import Frame, Source, keyed_without_password
 from edge_cil_runtime.sources.iterables import iterable_source, picture_source
 from edge_cil_runtime.sources.network import open_url
 from edge_cil_runtime.sources.recordings import open_video_file
@@ -34,7 +34,8 @@ def open_source(source: SourceLike, default_fps: float, live: bool = False) -> S
     if isinstance(source, Integral) and not isinstance(source, bool) and int(source) >= 0:
         return open_camera(str(source), default_fps)
     if isinstance(source, str | os.PathLike):
-        return _open_named(os.fsdecode(source), default_fps)
+        name = os.fsdecode(source)
+        return keyed_without_password(_open_named(name, default_fps), name)
     if isinstance(source, np.ndarray) and source.ndim != 4:
         raise EdgeCilError(f"an array of frames has 4 dimensions, not {source.ndim}; for one picture, call predict")
     if isinstance(source, Iterable) and not isinstance(source, bytes | bytearray | Mapping | io.IOBase):

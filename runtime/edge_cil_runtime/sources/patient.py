@@ -8,7 +8,7 @@ from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.events import Event
 from edge_cil_runtime.sources.background import read_in_background
 from edge_cil_runtime.sources.cameras import camera_identity, is_camera
-from edge_cil_runtime.sources.frames import Frame, Source
+from edge_cil_runtime.sources.frames import Frame, Source, keyed_without_password
 from edge_cil_runtime.sources.network import FILE_SCHEMES
 from edge_cil_runtime.sources.opening import open_source
 from edge_cil_runtime.sources.redaction import fingerprint, redact
@@ -47,4 +47,4 @@ def patient_camera(text: str, fps: float) -> Source:
         for outcome in read_in_background(attempts(stop), stop):
             yield from outcome.read(stop) if isinstance(outcome, Source) else [outcome]
 
-    return Source(name, "camera", fps, read, identity=identity)
+    return keyed_without_password(Source(name, "camera", fps, read, identity=identity), text)

@@ -12,6 +12,8 @@ PARAMETER = re.compile(
 )
 # A part of a URL's path that is 16 or more mixed letters and digits. Its start stays, to tell cameras apart.
 PATH_TOKEN = re.compile(r"(?<=[^/]/)(?=[a-z]*\d)(?=\d*[a-z])([a-z\d]{3})[a-z\d]{13,}(?=[/?#\s]|$)", re.IGNORECASE)
+LOGIN_PASSWORD = re.compile(r"(://[^:/@]*):.*@", re.DOTALL)
+PASSWORD_NAME = re.compile(r"pass|pw|psw|loginpas", re.IGNORECASE)
 CAMERA_WITH_RATE = re.compile(r"(csi:)?\d+(:\d+x\d+)?@[\d.]{1,6}", re.IGNORECASE)  # looks like a login, but is none
 
 
@@ -30,6 +32,12 @@ def fingerprint(text: str) -> str:
         return text
     secret, salt = (part.encode(errors="backslashreplace") for part in (text, f"edge-cil {redacted}"))
     return f"{redacted}#{hashlib.scrypt(secret, salt=salt, n=2**14, r=8, p=5, dklen=6).hex()}"
+
+
+def identity_of(text: str) -> str:
+    """Return a fingerprint that outlasts a new password. User names and tokens stay, as they may select a camera."""
+    text = LOGIN_PASSWORD.sub(r"\1:@", text)
+    return fingerprint(PARAMETER.sub(lambda one: one[1] if PASSWORD_NAME.search(one[1]) else one[0], text))
 
 
 def is_fingerprint(text: str) -> bool:
