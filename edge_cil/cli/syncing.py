@@ -46,7 +46,7 @@ def sync(model: str, other: str, dry_run: bool, token: str | None, as_json: bool
     from edge_cil_runtime.teach.report import counted
 
     with open_peer(other, token) as peer:
-        report = exchange.sync(LocalPeer(editing(model)), peer, dry_run)
+        report = exchange.sync(LocalPeer(editing(model)).checked(), peer, dry_run)
     updates = [(model, report.here), (peer.name, report.there)]
     if as_json:
         print_json(asdict(report))

@@ -201,7 +201,7 @@ class Model:
             ...     print(change)
         """
         with open_peer(other, token) as peer:
-            return sync(LocalPeer(self.editor), peer, dry_run)
+            return sync(LocalPeer(self.editor).checked(), peer, dry_run)
 
     def close(self) -> None:
         """Free the engine. Leaving a `with` block does this too.
@@ -280,7 +280,7 @@ def open_peer(other: str | os.PathLike[str], token: str | None = None) -> Iterat
         raise EdgeCilError(f"a sync needs a folder or a URL, not {other!r}")
     else:
         with open_editor(other) as editor:
-            yield LocalPeer(editor)
+            yield LocalPeer(editor).checked()
 
 
 def _over_budget(encoder: Encoder, single: float, budget: float) -> str:

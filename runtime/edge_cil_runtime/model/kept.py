@@ -65,6 +65,7 @@ class KeptPhotos:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.damaged: frozenset[str] = frozenset()  # as reading has found them; other threads may hold the old set
 
     def path(self, photo: str) -> Path:
         return self.folder / shard_of(photo_hash(photo)) / f"{photo}.jpg"
@@ -81,12 +82,15 @@ class KeptPhotos:
         except FileNotFoundError:
             return None
         if jpeg := _without_checksum(content):
+            self.damaged -= {photo}
             return jpeg
-        log.warning("%s is damaged; to repair it, teach the same photo again", path)
+        self.damaged |= {photo}
+        log.warning("%s is damaged; to repair it, teach the same photo again, or sync", path)
         return None
 
     def write(self, photo: str, jpeg: bytes) -> None:
         write_atomically(self.path(photo), _with_checksum(jpeg))
+        self.damaged -= {photo}
 
     def keep_only(self, photos: Container[str], shard: str = "??") -> None:
         """Delete all other photos and all partly written files, in one shard or in all."""

@@ -24,6 +24,13 @@ class LocalPeer:
         self._state: tuple[object, State] | None = None  # an idle hub is asked for it again and again
         self._current: tuple[object, Draft] | None = None
 
+    def checked(self) -> "LocalPeer":
+        """Read every kept photo, so that the sync replaces the damaged ones. This is too slow to do unasked."""
+        draft = self.current()
+        for id_ in draft.kept_ids():
+            draft.lacks(id_)
+        return self
+
     def current(self) -> Draft:
         """Return the current revision, for reading only. It is kept, because indexing a large change log is slow."""
         stamp, cached = self.store.stamp(), self._current
@@ -32,7 +39,7 @@ class LocalPeer:
         return cached[1]
 
     def state(self) -> State:
-        stamp, cached = self.store.stamp(), self._state
+        stamp, cached = (self.store.stamp(), self.store.kept.damaged), self._state
         if cached is None or cached[0] != stamp:
             cached = self._state = stamp, self._read_state()
         return cached[1]
@@ -41,7 +48,7 @@ class LocalPeer:
         draft = self.current()
         records = Records.union(draft.log.shards(request.shards).values())
         ids = records.photo_ids()
-        paths = {id_: self.store.kept.path(id_) for id_ in ids if draft.manifest.keep_photos}
+        paths = {id_: self.store.kept.path(id_) for id_ in ids - self.store.kept.damaged if draft.manifest.keep_photos}
         sizes = {id_: path.stat().st_size for id_, path in paths.items() if path.exists()}
         patches = {id_: self.store.size_of(digest) for id_, digest in draft.manifest.patches.items() if id_ in ids}
         return Inventory.model_construct(
@@ -82,7 +89,7 @@ class LocalPeer:
 
     def _read_state(self) -> State:
         draft = self.current()
-        manifest, live, kept = draft.manifest, draft.log.photo_ids(), draft.kept_ids()
+        manifest, live, kept = draft.manifest, draft.log.photo_ids(), draft.kept_ids() - self.store.kept.damaged
         gaps = _digests_by_shard(live & draft.incomplete_ids())
         return State(
             format=FORMAT,

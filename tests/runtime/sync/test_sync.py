@@ -239,3 +239,13 @@ def test_a_mistyped_address_or_token_is_refused_without_printing_the_token(shops
         with pytest.raises(EdgeCilError, match=r"http://HOST:PORT|a token must be") as refusal:
             shops[0].sync(other, token=token)
         assert "a-long-secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_sync_repairs_a_damaged_kept_photo_on_either_side(shops, side):
+    shops[0].teach("pink", picture("pink", 0))
+    synced(*shops)
+    path = shops[side].store.kept.path(id_of(picture("pink", 0)))
+    path.write_bytes((intact := path.read_bytes()).replace(b"\0", b"\1", 1))
+    synced(*shops)
+    assert path.read_bytes() == intact
