@@ -42,10 +42,18 @@ class Dwell:
 
 
 def relit(sample: Sample, answer: Answer, looks: Looks) -> Sample | None:
-    """Return the sample at the brightness of its nearest class's photos, or None if it is about as bright as those."""
-    wanted = np.exp(looks.means[answer.probabilities.argmax(), :3]).mean()
-    gain = min(wanted / (sample.pixels[::4, ::4].mean() + 1), MOST_GAIN)
-    if 1 / LEAST_GAIN < gain < LEAST_GAIN:
+    """Return the sample at the brightness of its nearest class's photos, or None if it is about as bright as those.
+
+    It is also None if a much darker or brighter class fits the light better, since the light may then be the state.
+    """
+    gains = np.exp(looks.means[:, :3]).mean(1) / (sample.pixels[::4, ::4].mean() + 1)
+    gain, least = gains[answer.probabilities.argmax()], gains[np.abs(np.log(gains)).argmin()]
+    if _is_slight(gain) or not _is_slight(gain / least):
         return None
+    gain = min(gain, MOST_GAIN)
     levels = (np.arange(256) * gain).round().clip(0, 255).astype(np.uint8)
     return replace(sample, pixels=levels[sample.pixels], embedding=None, passes=answer.passes, corrected=True)
+
+
+def _is_slight(gain: float) -> bool:
+    return 1 / LEAST_GAIN < gain < LEAST_GAIN

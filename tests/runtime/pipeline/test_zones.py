@@ -11,9 +11,10 @@ from PIL import Image
 
 import edge_cil
 from edge_cil import EdgeCilError, Zone
-from edge_cil_runtime.pipeline.states import UNKNOWN_DWELL, Dwell
+from edge_cil_runtime.pipeline.states import UNKNOWN_DWELL, Dwell, relit
 from edge_cil_runtime.pipeline.turns import Turns
 from edge_cil_runtime.sinks.base import Sink
+from edge_cil_runtime.snapshot import Sample
 from edge_cil_runtime.zones import MAX_ZONES
 from tests.rig import played, until
 
@@ -124,3 +125,13 @@ def test_a_wrong_zone_is_named(exported):
         }.items():
             with pytest.raises(EdgeCilError, match=words):
                 list(model.stream(clip, **options))
+
+
+@pytest.mark.parametrize(
+    ("level", "best", "expected"), [(40, "on", None), (160, "off", None), (20, "off", 38), (110, "on", 159)]
+)
+def test_a_lamp_is_never_relit_into_its_other_state(level, best, expected):
+    looks = SimpleNamespace(means=np.log([[40] * 3, [160] * 3]))
+    answer = SimpleNamespace(probabilities=np.array([best == "off", best == "on"]), passes=1)
+    second = relit(Sample(np.full((8, 8, 3), level, np.uint8)), answer, looks)
+    assert (second and second.pixels.max()) == expected
