@@ -20,6 +20,7 @@ EventKind = Literal[
     "uncertain_full",
     "items_full",
     "too_many_objects",
+    "frame_gap",
     "uninspected",
     "other_region",
     "zones_changed",

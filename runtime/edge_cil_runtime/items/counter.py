@@ -13,8 +13,11 @@ from edge_cil_runtime.items.boxes import clipped, rounded
 from edge_cil_runtime.items.counted import Counted, Sightings, find_again
 from edge_cil_runtime.items.finder import Finder
 from edge_cil_runtime.items.item import MAX_OBJECTS, Classify, Inspect, Step, area
+from edge_cil_runtime.items.tracker import LONG_GAP
 
-QUIET = 60.0  # seconds without too many objects, after which the warning is given again
+QUIET = 60.0  # seconds after which a warning is given again
+BREAK = 1.5  # seconds between two frames, beyond which things that cannot be followed are ended
+STALL = 4  # a break is a stall if it lasts this many times the interval before it
 
 
 class Counter(ABC):
@@ -28,6 +31,9 @@ class Counter(ABC):
         self._ids = count(1) if ids is None else ids
         self._shape: tuple[int, ...] | None = None
         self._time = 0.0
+        self._interval = np.inf  # between the last two frames
+        self._doubted = False  # things may have been mistaken for each other since frames last came quickly
+        self._told_of_gap = -np.inf
         self._crowded = -np.inf  # when a frame last had too many objects
         self._before_break: tuple[Sequence[Counted], float] = (), 0.0
 
@@ -50,11 +56,13 @@ class Counter(ABC):
         """
         broken = self._shape is not None and (picture.shape != self._shape or time < self._time)
         last = self.finish(classify, empty) if broken else Step()
+        gap = 0.0 if self._shape is None else time - self._time
+        stalled, self._interval = gap > max(BREAK, STALL * self._interval), gap or np.inf
         if self._shape is None:
             self._shape, self._size = picture.shape, np.array(picture.shape[1::-1])
             (self.counted, seconds), self._before_break = self._before_break, ((), 0.0)
             self._start(find_again(self.counted, picture, seconds))
-        self._time = time
+        before, self._time = self._time, time
         if found is None and (coasted := self._coast()):
             return coasted
         started = perf_counter()
@@ -70,14 +78,25 @@ class Counter(ABC):
                     "so counts may be wrong; divide the scene with --zone"
                 )
             self._crowded, objects = time, sorted(objects, key=lambda one: -area(one.box))[:MAX_OBJECTS]
+        lost = not self._can_follow(objects)
+        self._doubted = lost or (self._doubted and gap > LONG_GAP)
+        if lost and gap > BREAK:
+            self._time = before  # things end where they were last seen
+            last = self._finish(classify, empty)
+            self._time = time
+            self._start(find_again(self.counted, picture, gap))
         step = self._update(picture, objects, found is None, classify, empty)
         items, dropped = last.items + step.items, last.dropped + step.dropped
-        return Step(step.objects, items, dropped, last.passes + step.passes, warning, finding)
+        unseen = 0.0
+        if stalled or (self._doubted and time - self._told_of_gap > QUIET):
+            unseen, self._told_of_gap = gap, time
+        return Step(step.objects, items, dropped, last.passes + step.passes, warning, finding, unseen)
 
     def finish(self, classify: Classify, empty: str | None = None) -> Step:
         """End all that is in view. The next frame, if any, starts afresh."""
         step = Step() if self._shape is None else self._finish(classify, empty)
-        self._shape, self._crowded = None, -np.inf
+        self._shape, self._crowded, self._told_of_gap = None, -np.inf, -np.inf
+        self._doubted = False
         self._finder.reset()
         return step
 
@@ -88,6 +107,10 @@ class Counter(ABC):
     def _coast(self) -> Step | None:
         """Return this frame's step if it can be told without a look at the picture."""
         return None
+
+    def _can_follow(self, objects: list[FoundObject]) -> bool:
+        """Tell whether what was in the last frame can be told apart among this frame's objects."""
+        return True
 
     @abstractmethod
     def _start(self, still_there: Sightings) -> None:

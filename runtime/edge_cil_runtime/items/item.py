@@ -65,6 +65,7 @@ class Step:
     passes: int = 0  # of the backbone
     warning: str | None = None
     finding: float = 0.0  # the seconds that the background model took
+    gap: float = 0.0  # the seconds before this frame, if things may have passed uncounted in them
 
     @property
     def answer(self) -> Answer | None:

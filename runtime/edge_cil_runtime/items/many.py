@@ -1,5 +1,6 @@
 """`--items many`: follow every object, and report it when it leaves or when it crosses a line."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -44,9 +45,10 @@ class ManyItems(Counter):
         super().__init__(Finder(), ids)
         self._line = line
         self._things: dict[Track, _Thing] = {}
+        self._crossed: defaultdict[Direction, int] = defaultdict(int)
 
     def _start(self, still_there: Sightings) -> None:
-        self._tracker = Tracker(self._size)
+        self._tracker: Tracker = Tracker(self._size, self._tracker.flow if self._doubted else None)
         # These have no track yet, because things at rest are found only when they move.
         self._awaited, self._awaited_if_running = still_there
         self._started, self._first_motion = self._time, np.inf
@@ -54,10 +56,14 @@ class ManyItems(Counter):
     def _coast(self) -> Step | None:
         return Step(self._objects()) if self._tracker.can_coast(self._time) else None
 
+    def _can_follow(self, objects: list[FoundObject]) -> bool:
+        return self._tracker.can_follow(objects, self._interval)
+
     def _update(
         self, picture: np.ndarray, objects: list[FoundObject], regions: bool, classify: Classify, empty: str | None
     ) -> Step:
         ended, wanted = self._tracker.update(objects, picture, self._time, regions), {}
+        self._doubted |= not self._can_follow(objects)  # at the velocities that this frame has shown
         for track in (one for one in self._tracker.tracks if not one.misses):
             thing = self._things.setdefault(track, _Thing(Views(0, track.started)))
             whole = not (track.shared or cut_sides(track.box, self._size).any())
@@ -118,6 +124,10 @@ class ManyItems(Counter):
             step = track.velocity * beyond
             point, margin = point + step * self._is_at_edge(track.box, step), 0
         if direction := thing.crossings.move(point, margin):
+            # A track that swaps to the thing behind it seems to go against the traffic.
+            if self._doubted and self._crossed[direction] < max(self._crossed.values()):
+                return
+            self._crossed[direction] += 1
             thing.crossed.append(direction)
 
     def _is_at_edge(self, box: np.ndarray, step: np.ndarray) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from edge_cil_runtime.found import FoundObject
-from edge_cil_runtime.items.boxes import clipped, covered, cut_sides, displacement, extent, moved, union
+from edge_cil_runtime.items.boxes import centre, clipped, covered, cut_sides, displacement, extent, moved, union
 from edge_cil_runtime.items.item import MAX_OBJECTS
 from edge_cil_runtime.items.matching import Track, colours_of, match
 
@@ -15,15 +15,16 @@ INSIDE = 0.6  # a box is part of another when this fraction of it lies within
 GONE = 0.3  # a missed object has left when less than this fraction of it would be in the zone
 MAX_INTERVAL = 0.09  # seconds for which known velocities may stand in for a look at the picture
 MAX_STEP = 0.5  # and the fraction of its size by which an object may move in that time
+LONG_GAP = 0.6  # seconds between two frames, beyond which moving things may be mistaken for each other
 
 
 class Tracker:
-    def __init__(self, size: np.ndarray) -> None:
-        """`size` is the zone's width and height."""
+    def __init__(self, size: np.ndarray, flow: np.ndarray | None = None) -> None:
+        """`size` is the zone's width and height, and `flow` the velocity that things here last had."""
         self.tracks: list[Track] = []
         self._size, self._zone = size, np.array([0, 0, *size])
         self._time: float | None = None
-        self._flow = np.zeros(2)  # the velocity that things here last had
+        self.flow = np.zeros(2) if flow is None else flow
 
     def can_coast(self, time: float) -> bool:
         """Tell whether so little has moved since the last update that this frame needs no look."""
@@ -35,12 +36,27 @@ class Tracker:
             for one in self.tracks
         )
 
+    def can_follow(self, found: Sequence[FoundObject], gap: float) -> bool:
+        """Tell whether the tracks can be paired with a frame's objects across a gap of this many seconds."""
+        if gap <= LONG_GAP:
+            return True
+        seen = [one for one in self.tracks if not one.misses]
+        for track in seen:
+            if track.velocity is None and any(_is_same_place(track.box, np.array(one.box)) for one in found):
+                continue  # the flow is out of date
+            step = gap * (self.flow if track.velocity is None else track.velocity)
+            distances = [np.linalg.norm(centre(one.box) - centre(track.box)) for one in seen if one is not track]
+            # It must not get halfway to a neighbour, and the next one may be just out of view.
+            if 2 * np.linalg.norm(step) > min(distances, default=np.inf) or (2 * np.abs(step) > self._size).any():
+                return False
+        return True
+
     def update(self, found: Sequence[FoundObject], picture: np.ndarray, time: float, regions: bool) -> list[Track]:
         """Return the tracks that have ended. `regions` says that a box may be several objects, or a piece of one."""
         lead, self._time = 0.0 if self._time is None else time - self._time, time
         boxes = np.array([one.box for one in found], float).reshape(-1, 4)
         colours = np.array([colours_of(picture, one.box) for one in found])
-        owners = match(self.tracks, boxes, colours, time, self._size, self._flow) if self.tracks and found else {}
+        owners = match(self.tracks, boxes, colours, time, self._size, self.flow) if self.tracks and found else {}
         moves = {track: boxes[column] for column, track in owners.items()}
         spare = [column for column in range(len(found)) if column not in owners]
         if regions:
@@ -53,7 +69,7 @@ class Tracker:
             if track in moves:
                 self._move(track, moves[track], time)
         if velocities := [track.velocity for track in moves if track.velocity is not None and track.hits > 2]:
-            self._flow = np.median(velocities, axis=0)
+            self.flow = np.median(velocities, axis=0)
         crowded = len(self.tracks) > 2 * MAX_OBJECTS
         ended = [one for one in self.tracks if one.fused or (one.misses and (crowded or self._is_gone(one, time)))]
         self.tracks = [track for track in self.tracks if track not in ended]
@@ -118,6 +134,10 @@ class Tracker:
         # A short track is probably noise, and should not wait long enough to take another object's place.
         patience = min(PATIENCE, 4 * (track.seen - track.started))
         return track.misses > min(track.hits, 2) and time - track.seen > patience
+
+
+def _is_same_place(box: np.ndarray, other: np.ndarray) -> bool:
+    return min(covered(box, other), covered(other, box)) > INSIDE
 
 
 def _is_duplicate(track: Track, other: Track, time: float) -> bool:

@@ -198,6 +198,11 @@ class CountingStage(ZoneStage):
             was_due = item.defects is not None and item.uninspected != "class"
             self._totals.add(self.name, item.label, item.direction, VERDICTS[item.defect] if was_due else None)
         warnings = [Event("too_many_objects", step.warning, zone=self.name)] if step.warning else []
+        if step.gap:
+            missed = f"{step.gap:.1f} s passed between two frames, so things may have been missed"
+            warnings.append(Event("frame_gap", f"{missed} or miscounted", zone=self.name))
+            if snapshot.inspectors:
+                warnings.append(Event("uninspected", f"{missed}, and those get no verdict", zone=self.name))
         for one in step.dropped:
             if one.reason != "empty" and snapshot.inspectors and snapshot.inspectors.applies_to(one.answer):
                 thing = f"{one.label or 'an unknown thing'} (#{one.id}, at {one.ended:.2f} s)"

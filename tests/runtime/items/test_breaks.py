@@ -2,11 +2,13 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 
+from edge_cil_runtime.items.line import Line
 from edge_cil_runtime.items.many import ManyItems
 from edge_cil_runtime.items.one import OneItem
-from tests.runtime.items.scenes import belt, drawn, labels, texture
+from tests.runtime.items.scenes import belt, by_colour, drawn, labels, texture
 
 FPS, STEP = 5, 8
 GROUND = texture(roughness=5)
@@ -41,3 +43,43 @@ def test_a_belt_may_stand_through_several_restarts():
 def test_a_thing_that_stays_on_a_scale_counts_once(after, expected):
     empty, red, other = ([drawn(GROUND, [(80, 60, 40, one)] if one else [])] * 5 for one in (None, "red", after))
     assert counted_in_parts(OneItem, [empty + red, other, other + empty + red], 10, "empty") == expected
+
+
+MIXED = ["red", "blue", "blue"] * 3
+
+
+def at_times(counter, frames, times):
+    """Return the items, and the gaps that were reported."""
+    steps = [counter.update(frame, time, by_colour) for frame, time in zip(frames, times, strict=True)]
+    steps.append(counter.finish(by_colour))
+    return [item for step in steps for item in step.items], [step.gap for step in steps if step.gap]
+
+
+def belt_at(times, speed, line=None):
+    return at_times(ManyItems(line), belt(MIXED, speed * times, ground=GROUND), times)
+
+
+def test_things_count_once_across_a_stall():
+    times = np.r_[0:9.5:0.25, 14.5:26:0.25]
+    items, gaps = belt_at(times, 20)
+    assert Counter(item.label for item in items) == Counter(MIXED) and gaps == [5.25]
+    crossings, _ = belt_at(times, 20, Line(80, 0, 80, 120))
+    assert [item.direction for item in crossings] == ["right"] * 6  # three crossed unseen
+
+
+@pytest.mark.parametrize("kind", [OneItem, ManyItems])
+def test_a_stall_is_reported_though_nothing_was_in_view(kind):
+    assert at_times(kind(), [drawn(GROUND)] * 4, [0, 0.25, 13.25, 13.5]) == ([], [13])
+
+
+@pytest.mark.parametrize(("speed", "least"), [(60, 9), (90, 3)])
+def test_rare_frames_of_a_fast_belt_get_one_warning_and_no_backward_crossing(speed, least):
+    items, gaps = belt_at(np.arange(0, 540 / speed, 0.77), speed, Line(80, 0, 80, 120))
+    assert {item.direction for item in items} == {"right"} and least <= len(items) <= 9 and len(gaps) == 1
+
+
+@pytest.mark.parametrize("kind", [OneItem, ManyItems])
+def test_a_still_scene_may_have_rare_frames(kind):
+    frames = [drawn(GROUND, [(80, 60, 20, "red")] * there) for there in (0, 0, 1, 1, 1, 1, 0, 0, 0, 0)]
+    items, gaps = at_times(kind(), frames, range(0, 50, 5))
+    assert [item.label for item in items] == ["red"] and not gaps

@@ -15,6 +15,7 @@ from edge_cil_runtime.images import open_image
 from edge_cil_runtime.running import outputs_attached
 from edge_cil_runtime.settings import OutputSettings
 from edge_cil_runtime.sinks import webhook
+from edge_cil_runtime.sinks.base import Sink
 from tests.conftest import json_lines
 from tests.rig import WebhookReceiver, crowded_pictures, played
 from tests.scenes import scene
@@ -145,3 +146,14 @@ def test_counting_separate_photos_warns_and_a_zone_in_two_units_is_refused(tmp_p
         assert str(stream.counts["reused"]) == "1"
         with pytest.raises(EdgeCilError, match=r"zone door: .*mixes pixels and fractions"):
             list(loaded.stream(tmp_path / "belt.png", zones={"door": (100, 0, 0.5, 1)}))
+
+
+def test_a_stall_sends_an_event(real):
+    source = played([next(belt_frames([EMPTY])).picture] * 3, fps=4)
+    frames = [replace(frame, time=time) for frame, time in zip(source.read(None), (0, 0.25, 13.25), strict=True)]
+    with edge_cil.load(real) as model:
+        stream, events = model.stream(replace(source, read=lambda _: iter(frames)), items="many"), []
+        stream.sinks.append(sink := Sink())
+        sink.on_event = events.append
+        list(stream)
+    assert [event.message[:6] for event in events if event.kind == "frame_gap"] == ["13.0 s"]
