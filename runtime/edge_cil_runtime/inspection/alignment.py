@@ -115,7 +115,7 @@ class Aligner:
         is_square = abs(angle - quarters * math.pi / 2) <= NEARLY_SQUARE
         if is_square and not self._close_up and _lies_as_in(self._boxes, part, whole):
             return whole
-        box = CLOSE_UP if self._close_up else self._boxes[matches[:, step].argmax()]
+        box = self._boxes[matches[:, step].argmax()]
         return Window.around(part, angle, box, self._close_up)
 
     def _quarter_turns(self, picture: Picture) -> int:
