@@ -23,6 +23,7 @@ REPEATS = {
         "test_one_class_with_no_evidence",
         "test_a_run_of_defects",
         "test_unknown_things",
+        "test_freeze_keeps",
         "test_a_live_stream_recovers_its_labels_even_with_no_time_to_spare[1]",
         "test_without_torch_it_runs_and_says_so[continual",
     ),
@@ -32,11 +33,13 @@ REPEATS = {
     "model/test_store.py": ("test_killed_and_racing_writers_lose_nothing[kill", "test_a_disk_that_fills"),
     "pipeline/test_pipeline.py": ("test_a_video_is_read_whole", "test_a_part_that_is_briefly_in_view"),
     "serve/test_api.py": ("test_the_review_queue_is_bounded",),
+    "sources/test_rtsp.py": ("test_a_stream_gets_only", "test_frames_that_a_stalled", "test_a_stream_that_is_joined"),
     "sync/test_sync.py": tuple(
         f"test_three_devices_with_skewed_clocks_and_kills_converge_and_lose_nothing[{seed}]" for seed in (1, 2, 3)
     ),
     "teach/test_editor.py": ("test_random_changes",),
     "teach/test_teach_report.py": ("test_from_one_photo_upward", "test_with_one_or_two_classes"),
+    "test_images.py": ("test_large_images_that_arrive_together",),
 }
 
 

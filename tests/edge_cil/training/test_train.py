@@ -108,7 +108,7 @@ def test_training_tightens_the_classes_and_serves_what_it_stored(tmp_path, backb
 
 def test_the_centre_loss_alone_trains_and_no_loss_is_refused(tmp_path, backbone, photos):
     edge_cil.train(
-        tmp_path, photos / "second", backbone=backbone, method="dpta", epochs=3, head="none", centre_weight=0.1
+        tmp_path, photos / "second", backbone=backbone, method="dpta", epochs=40, head="none", centre_weight=0.1
     )
     gear = photos_of(tmp_path, SECOND_TASK[0])
     assert np.linalg.norm(gear.adapted, axis=1).mean() < 0.99 * np.linalg.norm(gear.raw, axis=1).mean()

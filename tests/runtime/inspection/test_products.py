@@ -49,7 +49,7 @@ def overlap(box, other):
 def inspecting(tmp_path_factory, exported):
     """The belt's classes, and two inspected products. Read only."""
     folder = tmp_path_factory.mktemp("inspecting")
-    write_photos(folder, ["knob"], 10)
+    write_photos(folder, ["knob"], 16)
     with edge_cil.load(shutil.copytree(exported, folder / "model"), backend="onnxruntime") as model:
         model.teach("plate", [plate(seed) for seed in range(8)], inspect=True)
         model.teach("knob", folder / "knob", inspect=True)

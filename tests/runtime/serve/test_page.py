@@ -159,6 +159,8 @@ def drag(page, stage, start, end):
     if is_phone(page):
         session = page.context.new_cdp_session(page)
         for kind, point in zip(["Start", "Move", "Move", "Move", "End"], [*path, None], strict=True):
+            if not point:  # a finger that is lifted while it moves is a fling, and the next tap would only stop that
+                page.wait_for_timeout(150)
             session.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": [point] if point else []})
     else:
         page.mouse.move(**path[0])
