@@ -116,11 +116,11 @@ class _Sinks:
             self._share(pipeline, "save_items", lambda emit: SaveItems(items, outputs.items_mb, emit), ITEM_BACKLOG)
         if url := outputs.webhook:
             pipeline.announce_states()
-            outbox = pipeline.state_file("webhook.jsonl") if source.kind == "camera" else None
-            self._share(pipeline, "webhook", lambda emit: Webhook(url, emit, outbox))
+            self._share(pipeline, "webhook", lambda emit: Webhook(url, emit, _outbox(pipeline, "webhook")))
         if outputs.mqtt:
             mqtt = require("edge_cil_runtime.mqtt.sink", "serve")
-            sinks.append(sink := mqtt.Mqtt(outputs.mqtt, pipeline, outputs.mqtt_ca, self._needs_subtopic(outputs)))
+            options = outputs.mqtt_ca, self._needs_subtopic(outputs), _outbox(pipeline, "mqtt")
+            sinks.append(sink := mqtt.Mqtt(outputs.mqtt, pipeline, *options))
             log.info("publishing under %s", sink.topic)
 
     def attach_lines(self, pipeline: Pipeline, outputs: OutputSettings, labels: bool) -> None:
@@ -151,6 +151,11 @@ class _Sinks:
             self._shared[key] = Background(sink, live, len(users) * backlog, pipeline.emit) if backlog else sink
             self._stack.callback(self._shared[key].close)
         pipeline.sinks.append(Shared(self._shared[key]))
+
+
+def _outbox(pipeline: Pipeline, output: str) -> Path | None:
+    """Return where a camera's unsent events wait for the next run. A file's events can be made again."""
+    return pipeline.state_file(f"{output}.jsonl") if pipeline.source.kind == "camera" else None
 
 
 def _keep_totals(pipeline: Pipeline, outputs: OutputSettings) -> None:

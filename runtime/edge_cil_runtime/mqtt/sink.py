@@ -6,6 +6,7 @@ import ssl
 import sys
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from paho.mqtt.client import Client, MQTTMessage
@@ -20,19 +21,30 @@ from edge_cil_runtime.mqtt.topics import claim_topic, digest, zone_topic
 from edge_cil_runtime.pipeline.pipeline import Pipeline
 from edge_cil_runtime.results import ItemEvent, Result
 from edge_cil_runtime.sinks.base import Sink
+from edge_cil_runtime.sinks.outbox import Outbox
 
-MAX_QUEUED = 1000  # messages kept for a broker that is away
 KEEPALIVE = 10  # seconds
 LONGEST_RETRY = 2
-PATIENCE = 2.0  # seconds for a connection, and for the last messages
+PATIENCE = 2.0  # seconds for a connection, and for each of the last messages
+POLL = 0.1  # seconds between checks for a connection, while messages wait
 NO_LABEL = {"label": None, "confidence": None}
 
 
 class Mqtt(Sink):
     """paho's own thread does all the networking, so a broker that is slow or away never holds up a frame."""
 
-    def __init__(self, url: str, pipeline: Pipeline, ca_file: str | None = None, subtopic: bool = False) -> None:
-        """It waits for a broker that is away, but raises an error if one refuses the first connection."""
+    def __init__(
+        self,
+        url: str,
+        pipeline: Pipeline,
+        ca_file: str | None = None,
+        subtopic: bool = False,
+        outbox: Path | None = None,
+    ) -> None:
+        """It waits for a broker that is away, but raises an error if one refuses the first connection.
+
+        The labels and events that wait are kept in the file `outbox` for the next run.
+        """
         self._pipeline, self._emit, broker = pipeline, pipeline.emit, Broker.of(url)
         self.topic, self._claim = claim_topic(broker, pipeline, subtopic)
         self._name = broker.name
@@ -43,26 +55,24 @@ class Mqtt(Sink):
         self._counted: dict[str | None, set[str]] = {}  # the labels in each zone's totals
         self._announced: dict[str, Config] = {}
         self._refusal = self._trouble = ""
-        self._dropping = self._caught_up = False
-        self._waiting: list[tuple[str, dict[str, Any]]] = []
-        self._tried = threading.Event()
+        self._outbox = Outbox(self._name, self._emit, outbox)
+        self._tried, self._closed = threading.Event(), False
         # The id is the same at every start, so the broker drops a dead connection before its last will can come late.
         identity = "edgecil" + digest(f"{socket.gethostname()} {self.topic} {pipeline.source.key}")
         client = self._client = broker.client(identity, ca_file)
         client.will_set(f"{self.topic}/status", "offline", qos=1, retain=True)
-        client.max_queued_messages_set(MAX_QUEUED)
         client.reconnect_delay_set(1, LONGEST_RETRY)
         client.connect_timeout = PATIENCE
         client.on_connect, client.on_connect_fail = self._connected, self._not_connected
         client.on_message = self._remove_if_stale
-        client.on_unsubscribe = lambda *_: self._catch_up()
         client.on_disconnect = lambda *_: self._report("the connection was lost")
         client.connect_async(broker.host, broker.port, KEEPALIVE)
         client.loop_start()
         self._tried.wait(PATIENCE)
         if self._refusal:
-            self.close()
+            self._disconnect()
             raise EdgeCilError(f"{self._name}: {self._refusal}")
+        self._outbox.start(self._publish, POLL, POLL)
 
     def on_frame(self, results: Sequence[Result]) -> None:
         camera = self._states[None]
@@ -70,7 +80,7 @@ class Mqtt(Sink):
         for result in results:
             state = self._states[result.zone]
             if not result.totals and (news or (result.label, result.defect) != (state["label"], state.get("defect"))):
-                self._queue("label", result.to_dict())
+                self._outbox.put(result.to_dict())
                 self._show(result, **({} if result.zone else news | {"adaptation": result.adaptation}))
             if self._revisions.get(result.zone) != result.revision:
                 self._revisions[result.zone] = result.revision
@@ -83,23 +93,25 @@ class Mqtt(Sink):
             self._blank("lost")
         if event.kind == "zones_changed":
             self._follow_zones()
-        self._queue("item" if event.kind == "item" else "event", event.to_dict())
+        self._outbox.put(event.to_dict())
         if isinstance(event, ItemEvent):
             self._show(event)
         if event.kind in ("item", "totals"):
             self._publish_totals(event.zone)
 
     def close(self) -> None:
-        client = self._client
+        self._outbox.flush(PATIENCE)
+        self._disconnect()
+        self._outbox.close(self._trouble)
+
+    def _disconnect(self) -> None:
+        client, self._closed = self._client, True
         client.on_disconnect = None
-        self._catch_up()
         self._blank("stopped")
         # Acknowledged only after all that was queued before it.
         farewell = client.publish(f"{self.topic}/status", "offline", qos=1, retain=True)
         if farewell.rc == MQTTErrorCode.MQTT_ERR_SUCCESS:
             farewell.wait_for_publish(PATIENCE)
-        else:
-            client.publish(f"{self.topic}/status", "offline", retain=True)
         client.disconnect()
         stopping = threading.Thread(target=client.loop_stop, daemon=True)  # it has no time limit of its own
         stopping.start()
@@ -107,23 +119,18 @@ class Mqtt(Sink):
         if self._claim:
             self._claim.release()
 
-    def _queue(self, leaf: str, record: dict[str, Any]) -> None:
-        """Messages wait here during a reconnection, when paho would send new ones ahead of older ones."""
-        with self._lock:
-            if self._caught_up:
-                sent = self._client.publish(f"{self.topic}/{leaf}", json.dumps(record), qos=1)
-                full = sent.rc == MQTTErrorCode.MQTT_ERR_QUEUE_SIZE
-            elif not (full := len(self._waiting) >= MAX_QUEUED):
-                self._waiting.append((leaf, record))
-        if full and not self._dropping:
-            self._dropping = True
-            self._emit(Event("sink_behind", f"{self._name} is behind; messages are dropped"))
-
-    def _catch_up(self) -> None:
-        with self._lock:
-            self._caught_up = True
-            while self._caught_up and self._waiting:
-                self._queue(*self._waiting.pop(0))
+    def _publish(self, records: Sequence[bytes]) -> int:
+        """Return when the broker has acknowledged them. paho sends them again after a reconnection."""
+        if self._closed or not self._client.is_connected():
+            return 0
+        for record in records:
+            leaf = {None: "label", "item": "item"}.get(json.loads(record).get("event"), "event")
+            last = self._client.publish(f"{self.topic}/{leaf}", record, qos=1)
+        # paho also keeps a message whose connection has just been lost, but would refuse to wait for it.
+        last.rc = MQTTErrorCode.MQTT_ERR_SUCCESS
+        while not (last.is_published() or self._closed):
+            last.wait_for_publish(PATIENCE)
+        return len(records) if last.is_published() else 0
 
     def _retain(self, topic: str, record: dict[str, Any] | None) -> None:
         """None deletes. Nothing retained is queued, because each connection starts by publishing what holds then."""
@@ -199,10 +206,9 @@ class Mqtt(Sink):
             self._publish_all()
         client.subscribe(f"{PREFIX}/{node_of(self.topic)}/+/config")
         client.publish(f"{self.topic}/status", "online", retain=True)
-        client.unsubscribe(f"{self.topic}/status")  # changes nothing, but is answered after paho has resent its own
         if self._trouble:
             self._emit(Event("broker_back", f"{self._name} is back"))
-        self._trouble, self._dropping = "", False
+        self._trouble = ""
         self._tried.set()
 
     def _not_connected(self, _client: Client, _data: Any) -> None:
@@ -214,7 +220,6 @@ class Mqtt(Sink):
         self._report(getattr(error, "strerror", None) or str(error))
 
     def _report(self, trouble: str) -> None:
-        self._caught_up = False
         if not self._trouble:
             self._trouble = trouble
             self._emit(Event("broker_lost", f"{self._name}: {trouble}; reconnecting"))

@@ -3,9 +3,7 @@
 import base64
 import http.client
 import json
-import logging
-import threading
-from collections import deque
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
@@ -13,16 +11,12 @@ from urllib.parse import quote, unquote, urlsplit
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.events import FINDINGS, Emit, Event
 from edge_cil_runtime.sinks.base import Sink
-from edge_cil_runtime.sinks.outbox import Message, Outbox
-
-log = logging.getLogger("edge_cil")
+from edge_cil_runtime.sinks.outbox import Outbox
 
 SENT = (*FINDINGS, "camera_lost", "camera_back")
-MAX_QUEUED = 10_000  # events kept for a receiver that is away
 TIMEOUT = 10.0  # seconds for an answer
 FIRST_RETRY, LONGEST_RETRY = 0.25, 4.0  # seconds
 CLOSE_WAIT = 10.0  # the end of a run waits this long for each further event to be taken
-SAVE_INTERVAL = 0.5  # seconds between updates of the outbox
 TRY_AGAIN = (401, 403, 408, 425, 429)  # and every status from 500; these say nothing against the event itself
 CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
 
@@ -53,76 +47,25 @@ class Receiver:
 
 
 class Webhook(Sink):
-    """Posts on a thread of its own, so a receiver that is slow or away never holds up a frame."""
-
     def __init__(self, url: str, emit: Emit, outbox: Path | None = None) -> None:
-        """The events that wait are also kept in the file `outbox`, and those of an earlier run are sent first."""
-        self._receiver, self._emit, self._outbox = Receiver(url), emit, outbox and Outbox(outbox)
-        self._waiting: deque[Message] = deque(self._outbox.read() if self._outbox else ())  # the first is being sent
-        self._changed, self._saving = threading.Condition(), threading.Lock()
-        self._closed, self._lost, self._trouble = False, 0, ""
-        threading.Thread(target=self._run, name="webhook", daemon=True).start()
-        if outbox:
-            threading.Thread(target=self._keep_saving, name="outbox", daemon=True).start()
+        """The events that wait are kept in the file `outbox` for the next run."""
+        self._receiver, self._emit, self._trouble = Receiver(url), emit, ""
+        self._outbox = Outbox(self._receiver.name, emit, outbox)
+        self._outbox.start(self._post_first, FIRST_RETRY, LONGEST_RETRY)
 
     def on_event(self, event: Event) -> None:
-        if event.kind not in SENT:
-            return
-        with self._changed:
-            if len(self._waiting) < MAX_QUEUED:
-                self._waiting.append((event.event_id, json.dumps(event.to_dict()).encode()))
-                return self._changed.notify_all()
-        self._lose(Event("sink_behind", f"{self._receiver.name} is {MAX_QUEUED} events behind; more are dropped"))
+        if event.kind in SENT:
+            self._outbox.put(event.to_dict())
 
     def close(self) -> None:
-        with self._changed:
-            while self._waiting and self._changed.wait(CLOSE_WAIT):
-                pass
-            self._closed = True
-            self._changed.notify_all()
-        saved, unsent = self._save(), len(self._waiting)
-        if saved and unsent:
-            log.warning("%s did not take %d of the events; the next run sends them", self._receiver.name, unsent)
-        if lost := self._lost + (0 if saved else unsent):
-            cause = f" ({self._trouble})" if self._trouble else ""
-            raise EdgeCilError(f"{self._receiver.name} did not take {lost} of the events{cause}")
+        self._outbox.flush(CLOSE_WAIT)
+        self._outbox.close(self._trouble)
 
-    def _save(self) -> bool:
-        with self._saving:
-            with self._changed:
-                waiting = list(self._waiting)
-            return bool(self._outbox and self._outbox.save(waiting))
-
-    def _keep_saving(self) -> None:
-        """This has its own thread, because a post may hang. A receiver that keeps up causes almost no writes."""
-        while True:
-            with self._changed:
-                if self._changed.wait_for(lambda: self._closed, SAVE_INTERVAL):
-                    return
-            self._save()
-
-    def _run(self) -> None:
-        retry = FIRST_RETRY
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._closed)
-                if self._closed:
-                    return
-                first = self._waiting[0]
-            done = self._send(*first)
-            with self._changed:
-                if done:
-                    self._waiting.popleft()
-                    self._changed.notify_all()
-                else:
-                    self._changed.wait_for(lambda: self._closed, retry)
-            retry = FIRST_RETRY if done else min(2 * retry, LONGEST_RETRY)
-
-    def _send(self, event_id: str, body: bytes) -> bool:
-        """Return whether the event is done with: taken, or refused for good."""
+    def _post_first(self, events: Sequence[bytes]) -> int:
+        """Return 1 if the event is done with: taken, or refused for good."""
         name = self._receiver.name
         try:
-            status = self._receiver.post(event_id, body)
+            status = self._receiver.post(json.loads(events[0]).get("event_id", ""), events[0])
             trouble = f"status {status}" if status >= 500 or status in TRY_AGAIN else ""
         except (OSError, http.client.HTTPException) as error:
             trouble = getattr(error, "strerror", None) or type(error).__name__
@@ -132,10 +75,5 @@ class Webhook(Sink):
         elif before and not trouble:
             self._emit(Event("webhook_back", f"{name} is back"))
         if not trouble and status >= 300:
-            self._lose(Event("sink_failed", f"{name} refused an event with status {status}; check its URL"))
-        return not trouble
-
-    def _lose(self, notice: Event) -> None:
-        self._lost += 1
-        if self._lost == 1:
-            self._emit(notice)
+            self._outbox.lose(Event("sink_failed", f"{name} refused an event with status {status}; check its URL"))
+        return 0 if trouble else 1

@@ -12,6 +12,9 @@ from edge_cil_runtime.events import Event
 from edge_cil_runtime.mqtt import sink as mqtt
 from edge_cil_runtime.mqtt.broker import Broker
 from edge_cil_runtime.mqtt.sink import Mqtt
+from edge_cil_runtime.running import outputs_attached
+from edge_cil_runtime.settings import OutputSettings
+from edge_cil_runtime.sinks import outbox
 from tests.rig import MOSQUITTO, Command, Mosquitto, StandInCamera, payloads, running, until
 
 needs_mosquitto = pytest.mark.skipif(not MOSQUITTO, reason="mosquitto is not installed")
@@ -80,19 +83,20 @@ def test_run_outlives_its_broker_and_leaves_a_will(tmp_path, model, video):
 
 @needs_mosquitto
 def test_messages_wait_for_the_broker_in_a_bounded_queue(tmp_path, exported, monkeypatch):
-    monkeypatch.setattr(mqtt, "MAX_QUEUED", 5)
+    monkeypatch.setattr(outbox, "MAX_QUEUED", 5)
     with edge_cil.load(exported) as model, Mosquitto(tmp_path) as broker, broker.subscribed() as messages:
         stream, emitted = model.stream(StandInCamera(None).source, adapt="off"), []
         stream.emit = emitted.append
         sink = Mqtt(broker.url, stream)
-        until(lambda: payloads(messages, "status") and sink._caught_up)
+        until(lambda: payloads(messages, "status"))
         broker.processes[0].send_signal(signal.SIGSTOP)
         for number in range(50):
             sink.on_event(Event(number, ""))
         assert [event.kind for event in emitted] == ["sink_behind"]
         broker.processes[0].send_signal(signal.SIGCONT)
         until(lambda: len(payloads(messages, "event")) >= 5)
-        sink.close()
+        with pytest.raises(EdgeCilError, match="did not take 45 of the events"):
+            sink.close()
         until(lambda: last(messages, "status") == "offline")
     assert [record["event"] for record in payloads(messages, "event")] == [0, 1, 2, 3, 4]
 
@@ -113,6 +117,33 @@ def test_a_message_does_not_overtake_the_waiting_ones_while_the_broker_is_slow_t
         until(lambda: len(payloads(messages, "event")) == 2)
         sink.close()
     assert [record["event"] for record in payloads(messages, "event")] == ["older", "newer"]
+
+
+@needs_mosquitto
+@pytest.mark.parametrize("end", ["kill", "stop"])
+def test_what_the_broker_has_not_acknowledged_is_sent_by_the_next_run(tmp_path, model, monkeypatch, end):
+    monkeypatch.setattr(mqtt, "PATIENCE", 0.2)
+    broker = Mosquitto(tmp_path)
+    outputs, events = OutputSettings(mqtt=f"{broker.url}/line"), [Event("uninspected", str(n)) for n in range(30)]
+
+    @contextmanager
+    def run():
+        with edge_cil.load(model) as loaded:
+            stream = loaded.stream(StandInCamera(None).source, adapt="off")
+            with outputs_attached({stream: outputs}, outputs, print_labels=False):
+                yield stream.sinks[-1], stream.state_file("mqtt.jsonl")
+
+    with broker, broker.subscribed() as messages, run() as (sink, file):
+        until(lambda: last(messages, "status") == "online")
+        broker.processes[0].send_signal(signal.SIGSTOP)  # it still takes bytes, but acknowledges nothing
+        for event in events:
+            sink.on_event(event)
+        after_kill = until(lambda: file.exists() and (text := file.read_text()).count("\n") == len(events) and text)
+    if end == "kill":
+        file.write_text(after_kill + '{"event": "ite')
+    with broker, broker.subscribed() as messages, run():
+        until(lambda: len(payloads(messages, "event")) == len(events) and not file.exists())
+    assert payloads(messages, "event") == [event.to_dict() for event in events]
 
 
 @needs_mosquitto

@@ -2,7 +2,7 @@ import pytest
 
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.events import Event
-from edge_cil_runtime.sinks import webhook
+from edge_cil_runtime.sinks import outbox, webhook
 from edge_cil_runtime.sinks.folder import slug
 from edge_cil_runtime.sinks.webhook import Webhook
 from tests.rig import WebhookReceiver, until
@@ -25,7 +25,7 @@ def test_a_refused_event_is_passed_over_and_reported_without_the_urls_secrets():
 
 
 def test_a_receiver_that_stays_away_costs_a_bounded_queue_and_an_error_at_the_end(monkeypatch):
-    monkeypatch.setattr(webhook, "MAX_QUEUED", 3)
+    monkeypatch.setattr(outbox, "MAX_QUEUED", 3)
     monkeypatch.setattr(webhook, "CLOSE_WAIT", 0.05)
     notices = []
     with WebhookReceiver([503] * 1000) as receiver:
@@ -40,17 +40,17 @@ def test_a_receiver_that_stays_away_costs_a_bounded_queue_and_an_error_at_the_en
 
 def test_events_that_wait_outlast_a_kill_and_a_stop(tmp_path, monkeypatch):
     monkeypatch.setattr(webhook, "CLOSE_WAIT", 0.05)
-    monkeypatch.setattr(webhook, "SAVE_INTERVAL", 0.01)
-    outbox, after_kill = tmp_path / "outbox", tmp_path / "copy"
+    monkeypatch.setattr(outbox, "SAVE_INTERVAL", 0.01)
+    after_stop, after_kill = tmp_path / "outbox", tmp_path / "copy"
     with WebhookReceiver([401] * 1000) as away:
-        sink = Webhook(away.url, print, outbox)
+        sink = Webhook(away.url, print, after_stop)
         for count, message in enumerate("ab", 1):
             sink.on_event(Event("camera_lost", message))
-            until(lambda count=count: outbox.exists() and outbox.read_text().count("\n") == count)
-        after_kill.write_text(outbox.read_text() + '{"event": "ite')
+            until(lambda count=count: after_stop.exists() and after_stop.read_text().count("\n") == count)
+        after_kill.write_text(after_stop.read_text() + '{"event": "ite')
         sink.on_event(Event("camera_lost", "c"))
         sink.close()
-    for path, expected in ((after_kill, "abd"), (outbox, "abcd")):
+    for path, expected in ((after_kill, "abd"), (after_stop, "abcd")):
         with WebhookReceiver() as receiver:
             sink = Webhook(receiver.url, print, path)
             sink.on_event(Event("camera_lost", "d"))
