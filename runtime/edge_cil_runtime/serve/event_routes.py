@@ -11,6 +11,7 @@ from fastapi.responses import StreamingResponse
 
 from edge_cil_runtime.events import FINDINGS, Event
 from edge_cil_runtime.results import Record, Result
+from edge_cil_runtime.serve.monitor import Wanted
 from edge_cil_runtime.serve.scenes import Scenes
 from edge_cil_runtime.serve.service import Chosen, Service
 
@@ -21,20 +22,19 @@ STATUS_TICKS = 5
 def add_event_routes(api: APIRouter, service: Service, closing: Callable[[], bool]) -> None:
     scenes = Scenes(service.monitors)
 
-    async def ticks(status: Callable[[], object], wanted: Callable[[Result | Event], bool]) -> AsyncIterator[bytes]:
+    async def ticks(status: Callable[[], object], wanted: Wanted) -> AsyncIterator[bytes]:
         """Yield the news of each tick, which may be empty. A reader that falls far behind skips ahead."""
-        sent, status_period = service.log.last, None
-        while not closing():
-            news = []
-            if status_period != (status_period := monotonic() // (TICK * STATUS_TICKS)):
-                news.append(_json_event("status", status()))
-            for number, event in service.log.after(sent):
-                if wanted(event):
+        status_period = None
+        with service.feed.reading(wanted) as waiting:
+            while not closing():
+                news = []
+                if status_period != (status_period := monotonic() // (TICK * STATUS_TICKS)):
+                    news.append(_json_event("status", status()))
+                for event in [waiting.popleft() for _ in range(len(waiting))]:
                     news.append(_json_event(_kind(event), event.to_dict()))
-                sent = number
-            yield b"".join(news)
-            # All streams wake together, because each wake-up interrupts the network's threads.
-            await asyncio.sleep(TICK - monotonic() % TICK)
+                yield b"".join(news)
+                # All streams wake together, because each wake-up interrupts the network's threads.
+                await asyncio.sleep(TICK - monotonic() % TICK)
 
     @api.get("/api/events", response_class=StreamingResponse)
     async def events(_: Chosen, camera: str | None = None, zone: str | None = None) -> Response:

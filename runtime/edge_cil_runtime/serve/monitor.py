@@ -1,10 +1,10 @@
 """What the running pipelines are doing, kept for the web server's thread to read."""
 
 import asyncio
-import threading
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
 from time import perf_counter
 from typing import Literal, TypeVar
@@ -20,24 +20,30 @@ from edge_cil_runtime.sinks.base import Sink
 
 STALLED_AFTER = 5.0  # seconds without an answer
 STALLED_FRAMES = 4  # frame periods, for a slow source: up to three pass before a trigger's frame arrives
-KEPT_EVENTS = 1000  # for each zone
+KEPT_EVENTS = 1000  # for each zone, while a reader is behind
 BUCKETS = (0.005, 0.01, 0.02, 0.033, 0.05, 0.1, 0.2, 0.5, 1)
 
 CameraState = Literal["starting", "live", "lost", "stalled"]
+Wanted = Callable[[Result | Event], bool]
 Value = TypeVar("Value")
 
 
-class EventLog(Sink):
-    """The newest results and events of all cameras, numbered together from 1."""
+class EventFeed(Sink):
+    """Passes the results and events of all cameras to its readers. It holds only what they have yet to take."""
 
     def __init__(self, zones: int) -> None:
-        self.last = 0
-        self._entries: deque[tuple[int, Result | Event]] = deque(maxlen=KEPT_EVENTS * max(1, zones))
-        self._lock = threading.Lock()
+        self._backlog = KEPT_EVENTS * max(1, zones)
+        self._readers: dict[object, tuple[Wanted, deque[Result | Event]]] = {}
 
-    def after(self, number: int) -> list[tuple[int, Result | Event]]:
-        with self._lock:
-            return [self._entries[-back] for back in range(min(self.last - number, len(self._entries)), 0, -1)]
+    @contextmanager
+    def reading(self, wanted: Wanted) -> Iterator[deque[Result | Event]]:
+        """Give a queue that fills with the wanted news within the block. When it is full, the oldest make way."""
+        key, news = object(), deque[Result | Event](maxlen=self._backlog)
+        self._readers[key] = wanted, news
+        try:
+            yield news
+        finally:
+            del self._readers[key]
 
     def on_result(self, result: Result) -> None:
         self._add(replace(result, image=None))
@@ -46,9 +52,9 @@ class EventLog(Sink):
         self._add(event.without_picture())
 
     def _add(self, entry: Result | Event) -> None:
-        with self._lock:
-            self.last += 1
-            self._entries.append((self.last, entry))
+        for wanted, news in self._readers.copy().values():
+            if wanted(entry):
+                news.append(entry)
 
 
 class Monitor(Sink):

@@ -18,7 +18,7 @@ from edge_cil_runtime.pipeline.pipeline import Pipeline
 from edge_cil_runtime.pipeline.zone import ZoneStage
 from edge_cil_runtime.results import Result
 from edge_cil_runtime.serve.layouts import LayoutEditor
-from edge_cil_runtime.serve.monitor import EventLog, Monitor
+from edge_cil_runtime.serve.monitor import EventFeed, Monitor
 from edge_cil_runtime.serve.recent import ItemCollector, RecentItems
 from edge_cil_runtime.serve.review import ReviewQueue
 from edge_cil_runtime.sinks.base import Background
@@ -76,10 +76,10 @@ class Service:
         self.monitors = {pipeline.name: Monitor(pipeline) for pipeline in pipelines}
         self.reviews = {one: ReviewQueue(one, _review_folder(one, pipelines)) for one in self.models}
         self.layouts = {monitor: LayoutEditor(monitor) for monitor in self.monitors.values()}
-        self.log, self.items = EventLog(sum(len(pipeline.zones) for pipeline in pipelines)), RecentItems()
+        self.feed, self.items = EventFeed(sum(len(pipeline.zones) for pipeline in pipelines)), RecentItems()
         self.uploads = 0
         for pipeline in pipelines:
-            pipeline.sinks += [self.monitors[pipeline.name], self.log]
+            pipeline.sinks += [self.monitors[pipeline.name], self.feed]
             pipeline.sinks += [Background(self.reviews[one], True, REVIEW_BACKLOG) for one in pipeline.models]
             pipeline.sinks += [ItemCollector(self.items, pipeline)]
         self._workers = asyncio.Semaphore(WORKERS)
