@@ -7,10 +7,10 @@ from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -42,12 +42,19 @@ def time_of(record: Record) -> float:
     return datetime.fromisoformat(record["timestamp"]).timestamp()
 
 
+class Loop(NamedTuple):
+    start: float  # as Unix times
+    end: float
+    labels: list[str | None]  # of its items
+
+
 @dataclass
 class Score:
     shown: int = 0  # parts in the loops that the run saw from start to end
     missed: int = 0  # of those
     passed_defects: int = 0  # of those
     surplus: int = 0  # items that no part explains, in all loops
+    wrong: list[Loop] = field(default_factory=list)
 
 
 class LoopCamera(ThreadingHTTPServer):
@@ -71,6 +78,9 @@ class LoopCamera(ThreadingHTTPServer):
         yield
         self._blind.append((start, time.time()))
 
+    def was_seen(self, start: float, end: float) -> bool:
+        return not any(lost < end and start < back for lost, back in self._blind)
+
     def score(self, items: Iterable[Record]) -> Score:
         by_loop, score, delay = defaultdict(list), Score(), REPORTING_FRAMES / self.fps
         for item in items:
@@ -81,13 +91,15 @@ class LoopCamera(ThreadingHTTPServer):
             labels = Counter(item["label"] for item in found)
             unknown, missing = labels.pop(None, 0), (truth - labels).total()
             surplus, missed = (labels - truth).total() + max(0, unknown - missing), 0
-            if end < np.inf and not any(lost < end + delay and start < back for lost, back in self._blind):
+            passed = 0
+            if end < np.inf and self.was_seen(start, end + delay):
                 defects = sum(part.startswith(DAMAGED) for part in self.parts)
                 score.shown, missed = score.shown + len(self.parts), max(0, missing - unknown)
-                score.passed_defects += max(0, defects - sum(item.get("defect") is True for item in found))
+                passed = max(0, defects - sum(item.get("defect") is True for item in found))
             score.surplus, score.missed = score.surplus + surplus, score.missed + missed
-            if surplus or missed:
-                print(f"the loop from {datetime.fromtimestamp(start):%T} gave", [item["label"] for item in found])
+            score.passed_defects += passed
+            if surplus or missed or passed:
+                score.wrong.append(Loop(start, end + delay, [item["label"] for item in found]))
         return score
 
     def _advance(self) -> None:
