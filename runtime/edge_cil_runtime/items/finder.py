@@ -6,6 +6,7 @@ from edge_cil_runtime.found import FoundObject
 from edge_cil_runtime.items.background import Background, Comparison
 from edge_cil_runtime.items.boxes import rounded
 from edge_cil_runtime.items.first_frame import FirstFrame
+from edge_cil_runtime.items.marks import Marks
 from edge_cil_runtime.items.planes import grown, means, shrink
 from edge_cil_runtime.items.segmentation import ghosts, segment
 
@@ -15,9 +16,12 @@ LOST, LOST_SECONDS = 0.7, 3.0  # when this fraction of the scene differs for so 
 
 
 class Finder:
-    def __init__(self, patience: float = LOST_SECONDS, starts_empty: bool = False) -> None:
-        """`patience` is the seconds for which an object may fill the scene before it is taken as the new background."""
-        self._patience, self._starts_empty = patience, starts_empty
+    def __init__(self, patience: float = LOST_SECONDS, on_belt: bool = True) -> None:
+        """`patience` is the seconds for which an object may fill the scene before it is taken as the new background.
+
+        Unlike a scale, a belt may carry objects in the first frame, and the marks of its surface move.
+        """
+        self._patience, self._on_belt = patience, on_belt
         self._background: Background | None = None
         self._seen: Comparison | None = None
         self._free = np.empty(0, bool)  # the pixels that were background in the last frame
@@ -35,6 +39,7 @@ class Finder:
             self._background.replace(~self._free, self._seen.frame / self._seen.gain)
 
     def find(self, picture: np.ndarray, time: float) -> list[FoundObject]:
+        """A region that looks like a mark of the surface has a `certainty` of 0."""
         frame = shrink(picture)
         if self._background is None or self._filled > self._patience:
             self._start(frame, time)
@@ -43,7 +48,8 @@ class Finder:
         seen = background.compare(frame, self._free)
         if self._first and self._first.revise(background, seen, time):
             seen = background.compare(frame, self._free)
-        labels, stats, real = segment(seen)
+        marks = Marks(seen) if self._on_belt else None
+        labels, stats, real = segment(seen, marks)
         self._seen, self._free = seen, ~grown(real[labels], 5)
         self._last_free[self._free] = time
         if real.any() and (vacated := real & ghosts(seen, labels, self._free)).any():
@@ -56,11 +62,13 @@ class Finder:
             self._learnt = time
         scale = np.tile(np.divide(picture.shape[1::-1], frame.shape[:0:-1]), 2)
         corners = np.hstack([stats[real, :2], stats[real, :2] + stats[real, 2:4]])
-        return [FoundObject(rounded(box), None, 0.0) for box in corners * scale]
+        solid = ~marks.among(labels) if marks and real.any() else real
+        boxes = zip(corners * scale, solid[real], strict=True)
+        return [FoundObject(rounded(box), None, 0.0, certainty=float(is_solid)) for box, is_solid in boxes]
 
     def _start(self, frame: np.ndarray, time: float) -> None:
         self._background, self._seen = Background(frame), None
-        self._first = None if self._starts_empty else FirstFrame(frame)
+        self._first = FirstFrame(frame) if self._on_belt else None
         self._free = np.ones(frame.shape[1:], bool)
         self._last_free = np.full(frame.shape[1:], float(time))
         self._learnt, self._filled = time, 0.0

@@ -16,7 +16,7 @@ Framing = tuple[np.ndarray, Sequence[int]]  # an RGB crop, and its left and top 
 # It gives a named thing its verdict, from the first framing that passes. With none, the thing was not wholly seen.
 Inspect = Callable[[Answer, Sequence[Framing]], Answer]
 Direction = Literal["left", "right", "up", "down"]
-Reason = Literal["empty", "brief", "no crossing"]
+Reason = Literal["empty", "mark", "brief", "no crossing"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from edge_cil_runtime.items.counted import Counted, Sightings
 from edge_cil_runtime.items.counter import Counter
 from edge_cil_runtime.items.finder import Finder
 from edge_cil_runtime.items.first_frame import TRIAL
-from edge_cil_runtime.items.item import Classify, Direction, Item, Reason, Step
+from edge_cil_runtime.items.item import Classify, Direction, Item, Reason, Step, area
 from edge_cil_runtime.items.line import Crossings, Line
 from edge_cil_runtime.items.matching import Track
 from edge_cil_runtime.items.tracker import Tracker
@@ -38,6 +38,12 @@ class _Thing:
     crossed: list[Direction] = field(default_factory=list)  # not reported yet
     reported: bool = False
     shown: bool = True  # False if it is of the empty class
+    solidity: float = 0.0  # its area in the frames in which it looked like an object, less that in the others
+
+    @property
+    def is_mark(self) -> bool:
+        """Tell whether it is part of the belt's surface. A thing that the model knows never is, whatever its shape."""
+        return self.solidity <= 0 and not (self.views.answer and self.views.answer.label)
 
 
 class ManyItems(Counter):
@@ -66,7 +72,10 @@ class ManyItems(Counter):
         self._doubted |= not self._can_follow(objects)  # at the velocities that this frame has shown
         for track in (one for one in self._tracker.tracks if not one.misses):
             thing = self._things.setdefault(track, _Thing(Views(0, track.started)))
-            whole = not (track.shared or cut_sides(track.box, self._size).any())
+            cut = cut_sides(track.box, self._size)
+            whole = not (track.shared or cut.any())
+            if track.source.certainty or cut.sum() < 2:  # otherwise both ends may be out of view
+                thing.solidity += area(track.source.box) * (1 if track.source.certainty else -1)
             if not thing.views.id and self._is_confirmed(track, whole):
                 thing.views.id, thing.reported = next(self._ids), self._was_counted(track)
             self._follow_line(track, thing)
@@ -193,6 +202,8 @@ class ManyItems(Counter):
         reason: Reason | None = None
         if views.is_empty(empty):
             reason = "empty"
+        elif thing.is_mark:
+            reason = "mark"
         elif not views.id:
             reason = "brief"
         elif self._line and not directions:
@@ -206,7 +217,7 @@ class ManyItems(Counter):
         return [
             thing.views.as_object(rounded(clipped(track.expected(self._time), self._size)))
             for track, thing in self._things.items()
-            if thing.views.id and thing.shown and not track.misses
+            if thing.views.id and thing.shown and not (track.misses or thing.is_mark)
         ]
 
 

@@ -46,7 +46,7 @@ class _Visit:
 
 class OneItem(Counter):
     def __init__(self, ids: Iterator[int] | None = None) -> None:
-        super().__init__(Finder(FILLED_PATIENCE, starts_empty=True), ids)
+        super().__init__(Finder(FILLED_PATIENCE, on_belt=False), ids)
 
     def _start(self, still_there: Sightings) -> None:
         self._still_there = bool(still_there.if_standing)

@@ -77,3 +77,10 @@ def bare(frame: np.ndarray) -> np.ndarray:
     # Mirrored, so that an object at the edge does not fill the window.
     medians = (cv2.medianBlur(np.pad(plane, 13, "symmetric"), 27)[13:-13, 13:-13] for plane in coarse)
     return np.stack([cv2.resize(plane.astype(np.float32), frame.shape[:0:-1]) for plane in medians]) / levels
+
+
+def opened(mask: np.ndarray, window: int) -> np.ndarray:
+    """Return the parts of a mask into which a disc of this diameter fits."""
+    cv2 = opencv()
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (window, window))
+    return cv2.morphologyEx(mask.view(np.uint8), cv2.MORPH_OPEN, disc).view(bool)

@@ -6,6 +6,7 @@
 import numpy as np
 
 from edge_cil_runtime.items.background import Comparison
+from edge_cil_runtime.items.marks import Marks
 from edge_cil_runtime.items.planes import DARK, brightness, grown, means, regions, residual, smooth
 from edge_cil_runtime.sources.opencv import opencv
 
@@ -25,9 +26,11 @@ PATTERN = 0.02  # the least roughness of log brightness that can be seen through
 GHOST = 0.5  # a region is vacated if it is this much nearer to its surroundings than the background there is
 
 
-def segment(seen: Comparison) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def segment(seen: Comparison, marks: Marks | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the labels, each region's x, y, width, height and area, and whether it is an object."""
     labels, stats = regions(_foreground(seen.distance))
+    if marks and len(stats) > 1:
+        labels, stats = regions(marks.trim(labels > 0))
     if len(stats) > 1:
         labels, stats = _separated(labels, stats)
     real = np.bincount(labels[seen.distance > CORE], minlength=len(stats)) >= MIN_CORE

@@ -204,7 +204,11 @@ class CountingStage(ZoneStage):
             if snapshot.inspectors:
                 warnings.append(Event("uninspected", f"{missed}, and those get no verdict", zone=self.name))
         for one in step.dropped:
-            if one.reason != "empty" and snapshot.inspectors and snapshot.inspectors.applies_to(one.answer):
+            if (
+                one.reason not in ("empty", "mark")
+                and snapshot.inspectors
+                and snapshot.inspectors.applies_to(one.answer)
+            ):
                 thing = f"{one.label or 'an unknown thing'} (#{one.id}, at {one.ended:.2f} s)"
                 cause = "was in view too briefly" if one.reason == "brief" else "did not cross the line"
                 warnings.append(Event("uninspected", f"{thing} {cause}, so it gets no verdict", zone=self.name))
