@@ -20,7 +20,7 @@ from edge_cil.demo.belt import DAMAGED, EMPTY, FRAMES_PER_PART, belt_frames, cro
 ON_BELT = ("gear", "nut", "bracket", DAMAGED + "gear", "fuse", "washer")
 ON_SCALE = ("fuse", "gear", "bracket")
 EMPTY_FRAMES, RESTING_FRAMES = 15, 30  # on the scale
-REPORTING_FRAMES = 12  # an item that is reported this soon after the start of a loop belongs to the one before
+REPORTING_FRAMES = 12  # an item that is last seen this soon after the start of a loop belongs to the one before
 
 Record = dict[str, Any]
 
@@ -40,6 +40,17 @@ def scale_loop() -> list[np.ndarray]:
 
 def time_of(record: Record) -> float:
     return datetime.fromisoformat(record["timestamp"]).timestamp()
+
+
+def when_seen(item: Record, frames: Sequence[Record]) -> float:
+    """Return when an item was last seen, which is seconds before its `timestamp` if the site had stalled.
+
+    `ended` counts from the start of a run. That is the run of the camera's frame before the item, or of the one after.
+    """
+    reported = time_of(item)
+    after = bisect(frames, reported, key=time_of)
+    moments = [time_of(one) - one["time"] + item["ended"] for one in frames[max(0, after - 1) : after + 1]]
+    return max((moment for moment in moments if moment < reported + 1), default=reported)
 
 
 class Loop(NamedTuple):
@@ -81,10 +92,10 @@ class LoopCamera(ThreadingHTTPServer):
     def was_seen(self, start: float, end: float) -> bool:
         return not any(lost < end and start < back for lost, back in self._blind)
 
-    def score(self, items: Iterable[Record]) -> Score:
+    def score(self, items: Iterable[Record], frames: Sequence[Record]) -> Score:
         by_loop, score, delay = defaultdict(list), Score(), REPORTING_FRAMES / self.fps
         for item in items:
-            by_loop[max(0, bisect(self._loop_starts, time_of(item) - delay) - 1)].append(item["item"])
+            by_loop[max(0, bisect(self._loop_starts, when_seen(item, frames) - delay) - 1)].append(item["item"])
         truth = Counter(part.removeprefix(DAMAGED) for part in self.parts)
         for loop, (start, end) in enumerate(zip(self._loop_starts, [*self._loop_starts[1:], np.inf], strict=True)):
             found = by_loop[loop]

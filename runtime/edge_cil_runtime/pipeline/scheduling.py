@@ -59,14 +59,17 @@ class Scheduler:
                 return
 
     def answer_live(self, items: Iterator[Frame | Event]) -> Iterator[Batch[Reading]]:
-        """Answer the newest frame each time, and drop the others."""
+        """Answer the newest frame each time, and drop the others. A counter also gets some that came in a stall."""
         with ExitStack() as stack:
 
             def reserve_engines() -> None:
                 stack.enter_context(self._turn())
                 stack.enter_context(reserved(model.open_snapshot.queue for model in self.models))
 
-            for item in newest(items, self.stop, reserve_engines):
+            def bridges_stalls() -> bool:
+                return self.zone_set.counts_items and not self.takes_turns  # a budget asks for fresh answers
+
+            for item in newest(items, self.stop, reserve_engines, bridges_stalls):
                 self.zone_set.apply_changes()
                 batches = list(self._answer_in_order([item]))
                 stack.close()
