@@ -14,6 +14,8 @@ from edge_cil.data.dataset import read_dataset
 from edge_cil.exporting import choose_images, kept_images, load_samples, open_exporter
 from edge_cil.settings import PathLike
 from edge_cil.training.settings import DEFAULT_BACKBONE, DEFAULT_SIZE
+from edge_cil_export.timing import best_pass_ms
+from edge_cil_runtime.backends.base import Graph
 from edge_cil_runtime.classify.fitting import fit_head
 from edge_cil_runtime.classify.preprocess import load_pixels
 from edge_cil_runtime.errors import EdgeCilError, require
@@ -49,7 +51,7 @@ class BackboneScore:
     backbone: str
     size: int  # of its input, in pixels
     accuracy: float  # in %, by cross-validation
-    latency_ms: float  # of one pass on this machine
+    latency_ms: float  # of its fastest pass on this machine
     engine: str
     megabytes: float  # of the exported graph
     tunable: bool  # whether it has adapters and the LayerNorm step
@@ -64,19 +66,20 @@ def compare(photos: PathLike, candidates: Sequence[tuple[str, int | None]] = ())
         classes.setdefault(name, []).append(path)
     if sum(len(paths) > 1 for paths in classes.values()) < 2:
         raise EdgeCilError(f"backbones are compared on at least two classes of two photos, and {photos} has fewer")
-    trainer, scores = require("edge_cil.training.train", "train").Trainer, []
-    for name, size in candidates or SHORT_LIST:
-        with tempfile.TemporaryDirectory() as folder:
+    trainer, stores = require("edge_cil.training.train", "train").Trainer, []
+    with tempfile.TemporaryDirectory() as folder:
+        for number, (name, size) in enumerate(candidates or SHORT_LIST):
+            store = Store(Path(folder, str(number)))
             try:
-                trainer(folder, {"backbone": name, "size": size}, keep_photos=False).create()
+                trainer(store.folder, {"backbone": name, "size": size}, keep_photos=False).create()
+                stores.append((name, store))
             except EdgeCilError as error:
                 if candidates:
                     raise
                 log.warning("%s; going on without it", error)
-                continue
-            scores.append(_score(name, Store(folder), classes))
-    if not scores:
-        raise EdgeCilError("none of the backbones could be loaded")
+        if not stores:
+            raise EdgeCilError("none of the backbones could be loaded")
+        scores = _score_all(stores, classes)
     best = recommend(scores)
     return [replace(one, recommended=one is best) for one in scores]
 
@@ -96,24 +99,38 @@ def _read_classes(photos: PathLike) -> Mapping[str, Sequence[Path]]:
     return kept_images(draft)
 
 
-def _score(name: str, store: Store, classes: Mapping[str, Sequence[Path]]) -> BackboneScore:
-    """Embed the photos on the engine that a device would use, so that the accuracy is that of its precision."""
-    network = store.manifest().network
-    preprocessing, paths = network.preprocessing, [path for own in classes.values() for path in own]
-    exporter = open_exporter(store, load_samples(classes, preprocessing, EXPORT_PHOTOS))
-    export, embedded = exporter.export("onnxruntime", "auto", "input", store), []
+def _score_all(stores: Sequence[tuple[str, Store]], classes: Mapping[str, Sequence[Path]]) -> list[BackboneScore]:
+    """Score each backbone on the engine that a device would use, so that the accuracy is that of its precision."""
+    graphs, norms, accuracies = [], [], []
+    for name, store in stores:
+        network = store.manifest().network
+        exporter = open_exporter(store, load_samples(classes, network.preprocessing, EXPORT_PHOTOS))
+        export = exporter.export("onnxruntime", "auto", "input", store)
+        graphs.append(Graph(network, export, store.exports, store.cache))
+        norms.append(exporter.classifier.norms)
+        accuracies.append(_accuracy(name, store, classes))
+    times = best_pass_ms(graphs, norms)
+    return [
+        BackboneScore(
+            backbone=name,
+            size=graph.network.preprocessing.size,
+            accuracy=round(accuracy, 1),
+            latency_ms=round(pass_ms, 1),
+            engine=graph.export.label,
+            megabytes=round(graph.path(".onnx").stat().st_size / 1e6, 1),
+            tunable=graph.network.backbone.is_tunable,
+        )
+        for (name, _), graph, accuracy, pass_ms in zip(stores, graphs, accuracies, times, strict=True)
+    ]
+
+
+def _accuracy(name: str, store: Store, classes: Mapping[str, Sequence[Path]]) -> float:
+    preprocessing, embedded = store.manifest().network.preprocessing, []
+    paths = [path for own in classes.values() for path in own]
     with Model(store.folder, LoadSettings()) as model, progress(f"{name} at {preprocessing.size}", len(paths)) as bar:
         for batch in batched(paths, BATCH):
             embedded.append(model.snapshot.embed([load_pixels(path, preprocessing) for path in batch]))
             bar(len(batch))
     ends = np.cumsum([len(own) for own in classes.values()])
     fit = fit_head(np.split(np.concatenate(embedded), ends[:-1]), whiten=True)
-    return BackboneScore(
-        backbone=name,
-        size=preprocessing.size,
-        accuracy=round(100 - 100 * fit.mistakes() / int((fit.folds >= 0).sum()), 1),
-        latency_ms=round(export.pass_ms, 1),
-        engine=export.label,
-        megabytes=round(export.path(store.exports, ".onnx").stat().st_size / 1e6, 1),
-        tunable=network.backbone.is_tunable,
-    )
+    return 100 - 100 * fit.mistakes() / int((fit.folds >= 0).sum())

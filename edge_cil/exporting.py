@@ -85,10 +85,11 @@ def export(
         raise failures[0]
     for failure in failures:
         log.warning("%s", failure)
+    ranked = exporter.rank_cpu_exports(destination) if any(one.target != "tensorrt" for one in exports) else {}
     if destination is not store:
         _copy_model(store, destination, with_photos, replace)
     _update_taught_photos(destination)
-    return exports
+    return [ranked.get(one.target, one) for one in exports]
 
 
 def recheck_exports(folder: PathLike, dataset: Dataset | None) -> None:
@@ -101,15 +102,19 @@ def recheck_exports(folder: PathLike, dataset: Dataset | None) -> None:
         return
     own = choose_samples(Draft(store, manifest), manifest.network.preprocessing)
     exporter = open_exporter(store, load_samples(dataset, manifest.network.preprocessing) if dataset else own, own)
+    replaced = False
     for one in checkable:
         try:
             checked = exporter.check(Graph(manifest.network, one, store.exports, store.cache))
         except EngineFailed as failure:
             log.warning("%s no longer passes its check: %s", one.label, failure)
             open_exporter(store, own).export(one.target, "auto", one.layernorm, store)
+            replaced = True
             continue
         if checked.bias != one.bias:  # it now covers the new classes too
             publish_export(store, one.model_copy(update={"bias": checked.bias}), store.exports)
+    if replaced:
+        exporter.rank_cpu_exports(store)
     _update_taught_photos(store)
 
 

@@ -103,5 +103,6 @@ def _export_like(old: Draft, new: Store) -> None:
             made.append(exporter.export(target, precision, export.layernorm, new))
         else:
             log.warning("%s is not installed here, so the rebuilt model is not exported for it", target)
+    ranked = exporter.rank_cpu_exports(new)
     for export in made:
-        publish_export(old.store, export, new.exports)
+        publish_export(old.store, ranked.get(export.target, export), new.exports)

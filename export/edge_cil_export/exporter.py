@@ -2,13 +2,11 @@
 
 import functools
 import logging
-import math
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
-from time import perf_counter
 
 import numpy as np
 
@@ -17,13 +15,22 @@ from edge_cil_export.graph import trace_once
 from edge_cil_export.quantisation import Feed
 from edge_cil_export.simulation import SimulatedEncoder
 from edge_cil_export.targets import TARGETS, BuildInputs
-from edge_cil_runtime.backends import cpu_name, is_installed, open_graph, open_proven
+from edge_cil_export.timing import best_pass_ms
+from edge_cil_runtime.backends import cpu_name, is_installed, open_proven
 from edge_cil_runtime.backends.base import Encoder, EngineFailed, Graph, Unavailable
 from edge_cil_runtime.backends.bias import Bias
 from edge_cil_runtime.backends.parity import TOLERANCE, check_parity, relative_errors, run_probes
 from edge_cil_runtime.backends.torch import TorchEncoder
 from edge_cil_runtime.errors import EdgeCilError
-from edge_cil_runtime.model.exports import BIAS, Export, LayerNorm, Precision, publish_export
+from edge_cil_runtime.model.exports import (
+    BIAS,
+    DamagedExport,
+    Export,
+    LayerNorm,
+    Precision,
+    publish_export,
+    read_exports,
+)
 from edge_cil_runtime.model.files import write_by_digest
 from edge_cil_runtime.model.names import name_key
 from edge_cil_runtime.model.scratch import scratch_folder
@@ -36,7 +43,6 @@ log = logging.getLogger("edge_cil")
 
 MAX_INT8_ERROR = 0.45  # on the test inputs, which are drawings, unlike the photos that int8 was calibrated on
 JITTER = 1e-3  # a relative change that float hardly notices, but that makes int8 round differently
-TIMED_PASSES = 8
 NOISE_MARGIN = 2  # an int8 engine may differ from its stored outputs by this many times its rounding noise
 
 Sample = tuple[str, np.ndarray]  # a class name, and an image's pixels
@@ -85,14 +91,29 @@ class Exporter:
         raise EdgeCilError(f"the {target} export failed its check ({failure}), and was not kept")
 
     def _is_faster(self, graph: Graph, rival: Graph) -> bool:
-        """The two take turns, and each one's best time counts, so that other work on the machine matters little."""
-        [picture, *_], best = probe_pictures(self.network.preprocessing.size), [math.inf, math.inf]
-        with closing(open_graph(graph)) as ours, closing(open_graph(rival)) as theirs:
-            for number, encoder in [*enumerate((ours, theirs))] * TIMED_PASSES:
-                started = perf_counter()
-                encoder.encode([picture], self.classifier.norms, [None])
-                best[number] = min(best[number], perf_counter() - started)
-        return best[0] < best[1]
+        ours, theirs = best_pass_ms([graph, rival], [self.classifier.norms] * 2)
+        return ours < theirs
+
+    def rank_cpu_exports(self, store: Store) -> dict[str, Export]:
+        """Time the CPU exports side by side, and store the times, by which `--backend auto` chooses among them.
+
+        Each one's check timed it at another moment, when the machine may have been busier. Return the new records.
+        """
+        exports = read_exports(store, self.network)
+        rivals = [one for target, one in exports.items() if target != "tensorrt" and is_installed(target)]
+        if len(rivals) < 2:
+            return {}
+        try:
+            with scratch_folder(store.folder) as cache:
+                graphs = [Graph(self.network, one, store.exports, cache) for one in rivals]
+                times = best_pass_ms(graphs, [self.classifier.norms] * len(graphs))
+        except (DamagedExport, EngineFailed) as failure:
+            log.warning("%s", failure)
+            return {}
+        for one, pass_ms in zip(rivals, times, strict=True):
+            exports[one.target] = one.model_copy(update={"pass_ms": pass_ms, "cpu": cpu_name()})
+            publish_export(store, exports[one.target], store.exports)
+        return exports
 
     def check(self, graph: Graph) -> Export:
         """Return the graph's record with its measurements filled in, or raise `EngineFailed`."""

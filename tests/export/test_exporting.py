@@ -1,4 +1,5 @@
 import copy
+import math
 import os
 import shutil
 import signal
@@ -6,6 +7,7 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -15,11 +17,14 @@ import pytest
 import edge_cil
 from edge_cil import EdgeCilError
 from edge_cil.doctor.model import check_model
+from edge_cil_export.exporter import Exporter
 from edge_cil_export.quantisation import float_products
 from edge_cil_export.targets import TARGETS
+from edge_cil_runtime.backends import named_exports
+from edge_cil_runtime.backends.cpu import CpuEncoder
 from edge_cil_runtime.model.scratch import scratch_folder
 from edge_cil_runtime.model.store import Store
-from tests.runtime.backends.encoding import opened
+from tests.runtime.backends.encoding import opened, read_network
 
 pytestmark = pytest.mark.filterwarnings("error::DeprecationWarning", "error::FutureWarning")
 
@@ -64,6 +69,30 @@ def test_int8_keeps_torchs_answers(model, photos, target):
     with edge_cil.load(model, backend=target) as ours, edge_cil.load(model, backend="torch") as reference:
         paths = sorted((photos / "first").glob("*/*"))
         assert np.mean([ours.predict(one).top[0].label == reference.predict(one).top[0].label for one in paths]) > 0.9
+
+
+@pytest.mark.parametrize(("fast", "slow"), [("onnxruntime", "openvino"), ("openvino", "onnxruntime")])
+def test_a_busy_spell_does_not_make_the_slower_engine_the_default(model, monkeypatch, fast, slow):
+    """On a simulated clock, the machine is busy while the fast engine is exported, and for the first timed passes."""
+    encode, check, clock = CpuEncoder.encode, Exporter.check, SimpleNamespace(now=0.0, busy_passes=math.inf)
+
+    def timed(encoder, *call):
+        clock.busy_passes -= 1
+        clock.now += (0.01 if encoder.name == fast else 0.02) * (50 if clock.busy_passes >= 0 else 1)
+        return encode(encoder, *call)
+
+    def busy_a_little_longer(*call):
+        checked, clock.busy_passes = check(*call), 15
+        return checked
+
+    monkeypatch.setattr(CpuEncoder, "encode", timed)
+    monkeypatch.setattr(Exporter, "check", busy_a_little_longer)
+    for module in ("edge_cil_runtime.inference", "edge_cil_export.timing"):
+        monkeypatch.setattr(f"{module}.perf_counter", lambda: clock.now)
+    [export] = edge_cil.export(model, target=fast, precision="fp32")
+    assert export.pass_ms == pytest.approx(10)
+    ranking = named_exports(*read_network(model)[:2], "auto")
+    assert [(one.target, round(one.pass_ms)) for one in ranking] == [(fast, 10), (slow, 20)]
 
 
 def test_int8_is_chosen_by_structure_and_onnxruntime_fuses_the_graph(model, tmp_path):
