@@ -1,5 +1,6 @@
 """A cache of embeddings and adapters. Each is keyed on everything that it depends on, so processes can share it."""
 
+import ast
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -30,13 +31,13 @@ from edge_cil_runtime.threads import batched
 
 SHARD = 4096  # images in one cache file; a stopped run loses at most this many
 KEPT_PICTURES = 10_000  # decoded test pictures that are kept for the next adapter, which is 1.5 GB at 224 px
-EMBEDDING_MODULES = (
-    "edge_cil.corruptions",
-    "edge_cil.training",
-    "edge_cil_runtime.classify.preprocess",
-    "edge_cil_runtime.images",
-    "edge_cil_runtime.network",
-)
+EMBEDDING_MODULES = ("edge_cil.corruptions", "edge_cil.training.worker")  # together with what they import
+HEAD_MODULES = {
+    "edge_cil_runtime.classify.classifier",
+    "edge_cil_runtime.classify.fitting",
+    "edge_cil_runtime.classify.heads",
+    "edge_cil_runtime.snapshot",
+}
 NOT_OF_AN_ADAPTER = {
     "tasks",
     "method",
@@ -49,7 +50,20 @@ NOT_OF_AN_ADAPTER = {
 
 def key_of(*parts: object) -> str:
     """Key an embedding or an adapter. It outlasts a change to a head, but not to the code that computes it."""
-    return digest_of(json.dumps([source_digest(*EMBEDDING_MODULES), *parts], sort_keys=True).encode())
+    return digest_of(json.dumps([source_digest(*embedding_modules()), *parts], sort_keys=True).encode())
+
+
+@cache
+def embedding_modules() -> list[str]:
+    """Follow the imports of EMBEDDING_MODULES through this project, but not into the heads."""
+    found, waiting = set[str](), list(EMBEDDING_MODULES)
+    while waiting:
+        if (name := waiting.pop()) not in found | HEAD_MODULES:
+            found.add(name)
+            for node in ast.walk(ast.parse(Path(cast(str, import_module(name).__file__)).read_bytes())):
+                if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("edge_cil"):
+                    waiting.append(node.module)
+    return sorted(found)
 
 
 @cache

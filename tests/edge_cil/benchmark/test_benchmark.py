@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 
 import edge_cil
+from edge_cil.benchmark.cache import embedding_modules
 from edge_cil.benchmark.cifar import CIFAR100, download_cifar100
 from edge_cil.benchmark.experiment import Experiment
 from edge_cil.benchmark.run import Request, benchmark
@@ -148,6 +149,12 @@ def test_each_image_is_embedded_once_for_all_stages_methods_seeds_and_calls(run,
     again = run({"out": str(tmp_path / "elsewhere"), "cache": str(tmp_path / "cache")}, **asked)
     assert work == {"identify": 60, "embed_here": 60 + 2 * empty_pictures, "train": 0}
     assert figures(again) == figures(first)
+
+
+def test_the_cache_is_keyed_on_all_code_that_decodes_and_embeds_but_not_on_the_heads():
+    modules = {name.removeprefix("edge_cil_runtime.") for name in embedding_modules()}
+    assert {"bit_depth", "images", "classify.preprocess", "classify.looks", "network", "edge_cil.training"} <= modules
+    assert modules.isdisjoint({"classify.fitting", "classify.unknowns", "classify.ranpac", "loaded"})
 
 
 def test_a_stopped_run_resumes_and_a_new_trial_trains_nothing(run, work, tmp_path, monkeypatch):
