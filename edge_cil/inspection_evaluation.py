@@ -23,13 +23,16 @@ PIXEL_BINS = np.geomspace(0.01, 100, 8192)  # pixels are counted in bins of scor
 def evaluate_parts(model: Model, parts: Sequence[Part]) -> tuple[dict[str, Any], list[Result]]:
     """Return the report, and the results. With several products, `inspection` is the mean of theirs."""
     results: dict[Part, Result] = {}
-    unreadable = []
+    pixels: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((2, len(PIXEL_BINS) + 1)))  # by product
+    unreadable, masked = [], {part.product for part in parts if part.masks}
     with progress("evaluating", len(parts)) as advance:
         for part, result in zip(parts, predict_each(model, [str(one.path) for one in parts]), strict=True):
             try:
                 if isinstance(result, EdgeCilError):
                     raise result
-                part.mask(MASK_SIZE)  # a photo whose mask cannot be read is left out too
+                if part.product in masked and (part.masks or part.defect is None):
+                    # A photo whose mask cannot be read is left out too.
+                    pixels[part.product] += _count_pixels(result, part.mask(MASK_SIZE))
                 results[part] = result
             except EdgeCilError as error:
                 log.warning("%s", error)
@@ -40,7 +43,7 @@ def evaluate_parts(model: Model, parts: Sequence[Part]) -> tuple[dict[str, Any],
     by_product: dict[str, dict[Part, Result]] = defaultdict(dict)
     for part, result in results.items():
         by_product[part.product][part] = result
-    products = {name: _score(own) for name, own in by_product.items()}
+    products = {name: _score(own, pixels[name]) for name, own in by_product.items()}
     inspection = {
         name: _mean([one[name] for one in products.values()])
         for name in ("auroc", "good_rejected", "defects_caught", "pixel_auroc")
@@ -62,7 +65,7 @@ def auroc(lower: np.ndarray, higher: np.ndarray) -> float | None:
     return float(np.mean(below)) / (2 * len(lower))
 
 
-def _score(results: dict[Part, Result]) -> dict[str, Any]:
+def _score(results: dict[Part, Result], pixels: np.ndarray) -> dict[str, Any]:
     """What was not inspected counts as a mistake, whether it is good or defective."""
     good = [result for part, result in results.items() if part.defect is None]
     kinds = defaultdict(list)
@@ -75,7 +78,7 @@ def _score(results: dict[Part, Result]) -> dict[str, Any]:
         "auroc": _percent(auroc(good_scores, np.array([one.anomaly_score or 0 for one in defective]))),
         "good_rejected": _mean([100 * (one.defect is not False) for one in good]),
         "defects_caught": _caught(defective),
-        "pixel_auroc": _percent(_pixel_auroc(results)),
+        "pixel_auroc": _percent(_pixel_auroc(pixels)),
         "good": len(good),
         "defective": len(defective),
         "uninspected": sum(one.defect is None for one in results.values()),
@@ -83,16 +86,15 @@ def _score(results: dict[Part, Result]) -> dict[str, Any]:
     }
 
 
-def _pixel_auroc(results: dict[Part, Result]) -> float | None:
+def _count_pixels(result: Result, mask: np.ndarray) -> np.ndarray:
+    """Return how many sound and defective pixels fall in each bin of score, as [2, bins]."""
+    heat = result.heat_map(MASK_SIZE)
+    bins = np.searchsorted(PIXEL_BINS, np.zeros(mask.shape) if heat is None else heat)
+    return np.stack([np.bincount(bins[chosen], minlength=len(PIXEL_BINS) + 1) for chosen in (~mask, mask)])
+
+
+def _pixel_auroc(counts: np.ndarray) -> float | None:
     """Rank the pixels of the good photos, and of the defective ones that have a mask."""
-    if not any(part.masks for part in results):
-        return None
-    counts = np.zeros((2, len(PIXEL_BINS) + 1))
-    for part, result in results.items():
-        if part.masks or part.defect is None:
-            heat, mask = result.heat_map(MASK_SIZE), part.mask(MASK_SIZE)
-            bins = np.searchsorted(PIXEL_BINS, np.zeros(mask.shape) if heat is None else heat)
-            counts += [np.bincount(bins[chosen], minlength=counts.shape[1]) for chosen in (~mask, mask)]
     sound, defective = counts
     return (
         float(defective @ (sound.cumsum() - sound / 2) / (sound.sum() * defective.sum()))
