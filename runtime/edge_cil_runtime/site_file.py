@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 import sys
+import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
@@ -32,6 +33,12 @@ ZONE_KEYS = tuple(spec.name for spec in fields(Zone))
 OUTPUT_PATHS = ("jsonl", "save_video", "save_uncertain", "save_items", "totals")
 TABLES = {"cameras": "[cameras.NAME]", "zones": "[cameras.CAMERA.zones.NAME]"}
 EXAMPLE = 'add a table such as [cameras.door], with source = "rtsp://..." and model = "shop"'
+LOOK_ALIKES = {  # the remedy for each Unicode category
+    "Zs": "replace it with a plain space",
+    "Cf": "delete it",
+    **dict.fromkeys(("Pi", "Pf", "Ps"), "use straight quotes"),
+    "Pd": "replace it with a plain hyphen",
+}
 
 Table = dict[str, Any]
 Kind = TypeVar("Kind", bound=Settings)
@@ -96,10 +103,18 @@ def _parse(path: Path) -> Table:
     except UnicodeDecodeError as error:
         raise EdgeCilError("it is not UTF-8 text; save it as UTF-8") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        is_escape = re.search(r"(?i)escape|hex", str(error))
-        remedy = "put a path with backslashes in single quotes" if is_escape else 'text needs quotes: model = "shop"'
-        hint = f"; {remedy}" if is_escape or "Invalid value" in str(error) else ""
-        raise EdgeCilError(f"it is not valid TOML: {error}{hint}") from error
+        raise EdgeCilError(f"it is not valid TOML: {error}{_syntax_hint(str(error), text)}") from error
+
+
+def _syntax_hint(error: str, text: str) -> str:
+    """Text from a web page or a word processor has spaces and quotes that only look like plain ones."""
+    place = re.search(r"at line (\d+), column (\d+)", error)
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    if not found.isascii() and (remedy := LOOK_ALIKES.get(unicodedata.category(found))):
+        return f"; the character there is a {unicodedata.name(found).lower()}, so {remedy}"
+    if re.search(r"(?i)escape|hex", error):
+        return "; put a path with backslashes in single quotes"
+    return '; text needs quotes: model = "shop"' if "Invalid value" in error else ""
 
 
 def _table(given: Any, known: Collection[str], folder: Path) -> Table:

@@ -29,6 +29,11 @@ def write(folder, text):
     [
         ("", "there are no cameras; add a table"),
         ("model = shop", "line 1, column 9.*needs quotes"),
+        ('model =\u00a0"shop"', r"column 8\); the character there is a no-break space, so replace it with a plain"),
+        ("dwell = 2\r\n\u200bweb = 80", "line 2.*zero width space, so delete it"),
+        ("model = \u201cshop\u201d", "left double quotation mark, so use straight quotes"),
+        ("model = Äpfel", "needs quotes"),
+        ("model =\n", "needs quotes"),
         ('model = "C:\\Users\\shop"', "single quotes"),
         ("budgetms = 5\n" + CAMERA, "no key 'budgetms' here; did you mean 'budget_ms'"),
         ("dwell = -1\n" + CAMERA, "toml: dwell must be at least 0"),
