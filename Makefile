@@ -17,9 +17,9 @@ $(INSTALLED): pyproject.toml
 demo: $(INSTALLED)
 	$(BIN)/edge-cil demo
 
-# Idle threads sleep instead of spinning, which would slow down the other worker.
+# The workers fill the cores, so torch and BLAS get one thread each. The third worker runs while others wait for servers.
 test: $(INSTALLED)
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

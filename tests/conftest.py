@@ -25,6 +25,16 @@ PREBUILT = json.loads(os.environ.get("EDGE_CIL_TEST_PREBUILT", "{}"))
 LONGEST_FILES = ("test_python310.py", "test_manual.py", "test_recipes.py", "test_continual.py", "test_page.py")
 
 
+def once_for_all_workers(tmp_path_factory, name, make):
+    """Return the result of `make`, which only the first of pytest's workers to ask for this name calls."""
+    own = tmp_path_factory.getbasetemp()
+    note = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / f"{name}.pickle"
+    with FileLock(note.with_suffix(".lock")):
+        if not note.exists():
+            note.write_bytes(pickle.dumps(make()))
+        return pickle.loads(note.read_bytes())
+
+
 def built_once(build):
     """Let the first of pytest's workers build a fixture's folder for all of them.
 
@@ -36,18 +46,20 @@ def built_once(build):
         name = build.__name__
         if name in PREBUILT:
             return Path(PREBUILT[name])
-        if "PYTEST_XDIST_WORKER" not in os.environ:
-            return build(tmp_path_factory, **others)
-        note = tmp_path_factory.getbasetemp().parent / f"{name}.pickle"
-        with FileLock(note.with_suffix(".lock")):
-            if not note.exists():
-                note.write_bytes(pickle.dumps(build(tmp_path_factory, **others)))
-            folder = pickle.loads(note.read_bytes())
+        folder = once_for_all_workers(tmp_path_factory, name, lambda: build(tmp_path_factory, **others))
         if Path(folder, "model.json").exists():
             return shutil.copytree(folder, tmp_path_factory.mktemp(name) / "model")
         return folder
 
     return fixture
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_traces(tmp_path_factory):
+    """Trace each network once in the whole run. Tracing takes most of an export's time, and many tests export."""
+    if graph := sys.modules.get("edge_cil_export.graph"):  # a run that has no tests of export need not import torch
+        trace = graph.trace
+        graph.trace = lambda one: once_for_all_workers(tmp_path_factory, one.network.digest(), lambda: trace(one))
 
 
 def pytest_collection_modifyitems(items):

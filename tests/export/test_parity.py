@@ -1,7 +1,5 @@
 """The parity check at load, on the whole ViT-Ti in int8, which is about 25% away from torch on the test inputs."""
 
-import shutil
-
 import numpy as np
 import onnxruntime
 import pytest
@@ -15,11 +13,11 @@ from tests.runtime.backends.encoding import opened, read_network
 
 
 @pytest.fixture(scope="module")
-def int8(tmp_path_factory, real, photos):
+def int8(real):
     """The model's folder, and its export record."""
-    folder = shutil.copytree(real, tmp_path_factory.mktemp("int8") / "model")
-    [export] = edge_cil.export(folder, data=photos / "second", target="onnxruntime", precision="int8")
-    return folder, export
+    export = read_exports(*read_network(real)[:2])["onnxruntime"]
+    assert export.precision == "int8"
+    return real, export
 
 
 def as_first_released(export):
