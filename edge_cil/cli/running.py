@@ -20,6 +20,7 @@ from edge_cil.cli.options import (
 )
 from edge_cil.signals import ended_by_signals
 from edge_cil_runtime.errors import require
+from edge_cil_runtime.pipeline.allocator import share_heaps
 from edge_cil_runtime.settings import OutputSettings, PlasticSettings, StreamSettings
 
 
@@ -49,6 +50,7 @@ def run(
     **places: Any,
 ) -> None:
     """Classify a camera, a video or a folder, until it ends or Ctrl-C. With --web alone, answer uploads."""
+    share_heaps()
     sources, places = (camera is not None) + (source is not None), {key: one for key, one in places.items() if one}
     if config:
         if model or sources or places or plastic:

@@ -82,6 +82,7 @@ class InferenceQueue:
     def __init__(self, encoder: Encoder) -> None:
         self.encoder, self.times = encoder, PassTimes()
         self._thread = ThreadPoolExecutor(1, "inference")
+        self._last_drain: Future[None] | None = None
         self._changed = threading.Condition()
         self._waiting: dict[Priority, deque[tuple[Job, Future[Encoded]]]] = {one: deque() for one in Priority}
         self._running: Priority | None = None
@@ -94,7 +95,9 @@ class InferenceQueue:
         futures: list[Future[Encoded]] = [Future() for _ in passes]
         with self._changed:
             try:
-                self._thread.submit(self._drain)
+                # One that has not begun will see these passes. More would pile up while the engine never rests.
+                if not self._last_drain or self._last_drain.running() or self._last_drain.done():
+                    self._last_drain = self._thread.submit(self._drain)
             except RuntimeError as error:
                 raise ModelClosed from error
             self._waiting[priority].extend(zip(passes, futures, strict=True))

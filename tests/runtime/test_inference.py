@@ -47,6 +47,14 @@ def rig():
         encoder.running.set()
 
 
+def test_an_engine_that_never_rests_piles_nothing_up(rig):
+    rig.encoder.running.clear()
+    futures = [rig.submit(Priority.CAMERA, number) for number in range(6)]
+    assert rig.queue._thread._work_queue.qsize() <= 1
+    rig.encoder.running.set()
+    assert all(future.result() for future in futures)
+
+
 def test_cameras_go_first_in_batches_and_starve_nobody(rig):
     rig.encoder.running.clear()
     rig.submit(Priority.REQUEST, 0)
