@@ -68,17 +68,19 @@ class KeptPhotos:
         self.damaged: frozenset[str] = frozenset()  # as reading has found them; other threads may hold the old set
 
     def path(self, photo: str) -> Path:
-        return self.folder / shard_of(photo_hash(photo)) / f"{photo}.jpg"
+        return Path(self._file(photo))
 
     def ids(self) -> set[str]:
         """Return the id of every file, including those that only the history needs."""
-        return {path.stem for path in self.folder.glob("??/*.jpg") if FILE_NAME.fullmatch(path.name)}
+        names = (name for shard in self.folder.glob("??") if shard.is_dir() for name in os.listdir(shard))
+        return {name.removesuffix(".jpg") for name in names if FILE_NAME.fullmatch(name)}
 
     def read(self, photo: str) -> bytes | None:
         """Return a photo's JPEG, or None if it is not kept or is damaged."""
-        path = self.path(photo)
+        path = self._file(photo)
         try:
-            content = path.read_bytes()
+            with open(path, "rb", buffering=0) as file:
+                content = file.read()
         except FileNotFoundError:
             return None
         if jpeg := _without_checksum(content):
@@ -97,6 +99,10 @@ class KeptPhotos:
         for path in self.folder.glob(f"{shard}/*"):
             if path.suffix == PARTIAL or (FILE_NAME.fullmatch(path.name) and path.stem not in photos):
                 path.unlink()
+
+    def _file(self, photo: str) -> str:
+        """A sync reads every photo, and building a `Path` takes longer than reading a small file."""
+        return f"{self.folder}/{shard_of(photo_hash(photo))}/{photo}.jpg"
 
 
 def _with_checksum(content: bytes) -> bytes:

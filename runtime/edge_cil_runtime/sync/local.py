@@ -27,7 +27,7 @@ class LocalPeer:
     def checked(self) -> "LocalPeer":
         """Read every kept photo, so that the sync replaces the damaged ones. This is too slow to do unasked."""
         draft = self.current()
-        for id_ in draft.kept_ids():
+        for id_ in draft.log.photo_ids():
             draft.lacks(id_)
         return self
 
