@@ -1,5 +1,6 @@
 """Train one task's adapter."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -18,6 +19,8 @@ from edge_cil_runtime.backends import cpu_name
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.model.manifest import Network
 from edge_cil_runtime.network.base import FrozenBackbone
+
+log = logging.getLogger("edge_cil")
 
 WARM_UP = 0.1  # the fraction of the steps in which AdamW's learning rate rises
 DOWN_RATE = 0.1
@@ -92,6 +95,9 @@ def optimise(
         parameter.grad = torch.zeros_like(parameter)
         gradients.append(parameter.grad)
     total = settings.epochs * math.ceil(len(labels) / settings.batch_size)
+    if settings.optimizer == "radam" and total <= RADAM_IDLE_STEPS:
+        message = "RAdam first updates in step %d, and this task has only %d steps, so its adapter learns nothing; %s"
+        log.warning(message, RADAM_IDLE_STEPS + 1, total, "raise --epochs, or lower --batch-size")
 
     torch.manual_seed(seed + ranks.RANK + 1)  # all ranks have the same initial weights, but their own dropout
     backbone.train()

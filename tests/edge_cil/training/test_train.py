@@ -106,6 +106,14 @@ def test_training_tightens_the_classes_and_serves_what_it_stored(tmp_path, backb
         assert (unit(kept) @ unit(embedding)).max() > 0.999
 
 
+@pytest.mark.parametrize(("epochs", "learns"), [(5, False), (6, True)])
+def test_radam_first_updates_in_its_sixth_step_and_says_so(tmp_path, backbone, photos, caplog, epochs, learns):
+    edge_cil.train(tmp_path, photos / "second", backbone=backbone, method="dpta", epochs=epochs, batch_size=99)
+    gear = photos_of(tmp_path, SECOND_TASK[0])
+    assert np.array_equal(gear.adapted, gear.raw) != learns
+    assert ("learns nothing" in caplog.text) != learns
+
+
 def test_the_centre_loss_alone_trains_and_no_loss_is_refused(tmp_path, backbone, photos):
     edge_cil.train(
         tmp_path, photos / "second", backbone=backbone, method="dpta", epochs=40, head="none", centre_weight=0.1
