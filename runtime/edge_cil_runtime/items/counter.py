@@ -88,7 +88,7 @@ class Counter(ABC):
         step = self._update(picture, objects, found is None, classify, empty)
         items, dropped = last.items + step.items, last.dropped + step.dropped
         unseen = 0.0
-        if stalled or (self._doubted and time - self._told_of_gap > QUIET):
+        if stalled or ((self._doubted or self._is_outrun()) and time - self._told_of_gap > QUIET):
             unseen, self._told_of_gap = gap, time
         return Step(step.objects, items, dropped, last.passes + step.passes, warning, finding, unseen)
 
@@ -111,6 +111,10 @@ class Counter(ABC):
     def _can_follow(self, objects: list[FoundObject]) -> bool:
         """Tell whether what was in the last frame can be told apart among this frame's objects."""
         return True
+
+    def _is_outrun(self) -> bool:
+        """Tell whether frames, however regular, are too rare for the speed of the things."""
+        return False
 
     @abstractmethod
     def _start(self, still_there: Sightings) -> None:

@@ -65,6 +65,9 @@ class ManyItems(Counter):
     def _can_follow(self, objects: list[FoundObject]) -> bool:
         return self._tracker.can_follow(objects, self._interval)
 
+    def _is_outrun(self) -> bool:
+        return self._tracker.is_outrun
+
     def _update(
         self, picture: np.ndarray, objects: list[FoundObject], regions: bool, classify: Classify, empty: str | None
     ) -> Step:
@@ -134,10 +137,10 @@ class ManyItems(Counter):
             point, margin = point + step * self._is_at_edge(track.box, step), 0
         if direction := thing.crossings.move(point, margin):
             # A track that swaps to the thing behind it seems to go against the traffic.
-            if self._doubted and self._crossed[direction] < max(self._crossed.values()):
-                return
             self._crossed[direction] += 1
-            thing.crossed.append(direction)
+            most_against = max((count for one, count in self._crossed.items() if one != direction), default=0)
+            if not self._doubted or self._crossed[direction] > most_against:
+                thing.crossed.append(direction)
 
     def _is_at_edge(self, box: np.ndarray, step: np.ndarray) -> bool:
         return bool(cut_sides(box + np.tile(step, 2), self._size).any())

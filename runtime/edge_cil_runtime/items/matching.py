@@ -13,6 +13,7 @@ GATE = 1.1  # the highest cost of a match; an error of the object's own size cos
 SWERVE = 0.4  # the cost of a sudden stop, or of going against the other objects
 JUMP = 0.55  # the cost of any plausible step, for an object that is new or was at rest
 MAX_SPEED = 2.0  # zones a second, for such a step
+ARRIVAL = 0.4  # the support for a velocity from a new box that it brings in from outside; a match gives up to 1
 VOTES = 16  # velocities that are tried as the common one
 
 
@@ -77,8 +78,9 @@ def _costs(
         step = velocity * seconds
         return _norm((shifts - step) / (sizes + 0.3 * _norm(step)[..., None]))
 
-    def support(errors: np.ndarray) -> float:
-        return float(np.maximum(0, 1 - 2 * errors - looks).max(1).sum())
+    def support(errors: np.ndarray, velocity: np.ndarray) -> float:
+        fits, arrived = np.maximum(0, 1 - 2 * errors - looks), _is_outside(boxes, -velocity * seconds.min(), size)
+        return float(fits.max(1).sum() + ARRIVAL * (arrived & (fits.max(0) == 0)).sum())
 
     steady = error(own)
     costs = np.minimum(steady, error(np.zeros(2)) + SWERVE)
@@ -87,12 +89,15 @@ def _costs(
     plausible = (speeds < MAX_SPEED) & ~missed & (new | ~backwards)
 
     # At a low frame rate, things may move further than they are apart. The velocity that explains most of them wins.
-    if plausible.any() and steady.min(1).max() > 0.25:
+    # While nothing contradicts the known velocities they stand, because evenly spaced look-alikes also fit others.
+    leaving = _is_outside(before, own * seconds, size)[:, 0] & (steady.min(1) < 0.25).any()
+    if plausible.any() and ((steady.min(1) > 0.25) & ~leaving).any():
         doubt = 0.2 * speeds + SWERVE * backwards
         pairs = np.argsort((looks + doubt)[plausible])[:VOTES]
-        errors = [error(velocity) for velocity in (shifts / seconds)[plausible][pairs]]
-        votes = [support(one) for one in errors] - doubt[plausible][pairs]
-        if votes.max() > max(1.1, support(steady)):
+        velocities = (shifts / seconds)[plausible][pairs]
+        errors = list(map(error, velocities))
+        votes = list(map(support, errors, velocities)) - doubt[plausible][pairs]
+        if votes.max() > max(1.1, support(steady, flow)):
             costs = np.minimum(costs + SWERVE * ~missed, np.where(plausible, errors[votes.argmax()], np.inf))
 
     # An object that comes in over an edge moves mostly away from it. One that rests on an edge may have left.
@@ -100,6 +105,12 @@ def _costs(
     may_jump = plausible & (new | (resting & ~cut_before.any(-1)))
     costs = np.minimum(costs, np.where(may_jump, JUMP + 0.1 * (speeds + backwards) + 0.2 * sideways, np.inf))
     return costs + looks + 0.1 * missed + np.array([[0.1 / track.hits] for track in tracks])
+
+
+def _is_outside(boxes: np.ndarray, step: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """Tell for each box whether this step takes its centre out of the zone."""
+    centres = (boxes[..., :2] + boxes[..., 2:]) / 2 + step
+    return ((centres < 0) | (centres > size)).any(-1)
 
 
 def _norm(vectors: np.ndarray) -> np.ndarray:

@@ -1,11 +1,13 @@
 """Links the boxes of successive frames into tracks."""
 
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
 
 from edge_cil_runtime.found import FoundObject
 from edge_cil_runtime.items.boxes import centre, clipped, covered, cut_sides, displacement, extent, moved, union
+from edge_cil_runtime.items.counted import ALIKE
 from edge_cil_runtime.items.item import MAX_OBJECTS
 from edge_cil_runtime.items.matching import Track, colours_of, match
 
@@ -16,6 +18,8 @@ GONE = 0.3  # a missed object has left when less than this fraction of it would 
 MAX_INTERVAL = 0.09  # seconds for which known velocities may stand in for a look at the picture
 MAX_STEP = 0.5  # and the fraction of its size by which an object may move in that time
 LONG_GAP = 0.6  # seconds between two frames, beyond which moving things may be mistaken for each other
+RISKS, RECENT = 3, 12  # frames are too rare when this many of the last ones with objects were too far apart
+LARGE = 0.01  # of the zone; a smaller region that shows in one frame only may be noise
 
 
 class Tracker:
@@ -25,6 +29,7 @@ class Tracker:
         self._size, self._zone = size, np.array([0, 0, *size])
         self._time: float | None = None
         self.flow = np.zeros(2) if flow is None else flow
+        self._risks: deque[bool] = deque(maxlen=RECENT)
 
     def can_coast(self, time: float) -> bool:
         """Tell whether so little has moved since the last update that this frame needs no look."""
@@ -68,13 +73,38 @@ class Tracker:
             track.misses += 1
             if track in moves:
                 self._move(track, moves[track], time)
-        if velocities := [track.velocity for track in moves if track.velocity is not None and track.hits > 2]:
+        settled = [one for one in moves if one.hits > 2] or [one for one in moves if lead > STEADY]
+        if velocities := [track.velocity for track in settled if track.velocity is not None]:
             self.flow = np.median(velocities, axis=0)
+        glimpsed = any(map(self._was_glimpsed, self.tracks))
         crowded = len(self.tracks) > 2 * MAX_OBJECTS
         ended = [one for one in self.tracks if one.fused or (one.misses and (crowded or self._is_gone(one, time)))]
         self.tracks = [track for track in self.tracks if track not in ended]
         self.tracks += [Track(boxes[n], colours[n], found[n], time, time, boxes[n], lead) for n in spare]
+        if self.tracks or ended:
+            self._risks.append(lead > STEADY and (glimpsed or self._is_too_fast(self.flow * lead)))
         return ended
+
+    @property
+    def is_outrun(self) -> bool:
+        """Tell whether things have lately moved too far between frames to be counted for certain."""
+        return sum(self._risks) >= RISKS
+
+    def _is_too_fast(self, step: np.ndarray) -> bool:
+        """Tell whether this step between two frames may hide a thing, or let it be taken for another."""
+        if not (seen := [one for one in self.tracks if one.source.certainty and not one.misses]):
+            return False
+        if (2 * np.abs(step) > self._size).any():
+            return True
+        centres, colours = np.array([centre(one.box) for one in seen]), np.array([one.colours for one in seen])
+        # A look-alike is now nearer to a thing's last place than the thing itself is.
+        nearer = np.linalg.norm(centres[:, None] - step - centres, axis=-1) < np.linalg.norm(step)
+        return bool((nearer & (colours @ colours.T > ALIKE) & ~np.eye(len(seen), dtype=bool)).any())
+
+    def _was_glimpsed(self, track: Track) -> bool:
+        """Tell whether a thing was in plain view in the last frame, and in no other."""
+        is_plain = extent(track.box).prod() > LARGE * self._size.prod() and not cut_sides(track.box, self._size).any()
+        return track.hits == track.misses == 1 and bool(is_plain and track.source.certainty)
 
     def _join_pieces(
         self, moves: dict[Track, np.ndarray], boxes: np.ndarray, spare: list[int], time: float

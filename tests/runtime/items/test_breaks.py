@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from edge_cil_runtime.found import FoundObject
 from edge_cil_runtime.items.line import Line
 from edge_cil_runtime.items.many import ManyItems
 from edge_cil_runtime.items.one import OneItem
@@ -76,6 +77,35 @@ def test_a_stall_is_reported_though_nothing_was_in_view(kind):
 def test_rare_frames_of_a_fast_belt_get_one_warning_and_no_backward_crossing(speed, least):
     items, gaps = belt_at(np.arange(0, 540 / speed, 0.77), speed, Line(80, 0, 80, 120))
     assert {item.direction for item in items} == {"right"} and least <= len(items) <= 9 and len(gaps) == 1
+
+
+def row_of_look_alikes(step, fps, line=None, spacing=35):
+    """Eight red things in one lane. Return the items, and the gaps that were reported."""
+    travels = np.arange(0, 220 + 8 * spacing, step)
+    frames = (drawn(GROUND, [(one - 20 - spacing * n, 60, 10, "red") for n in range(8)]) for one in travels)
+    return at_times(ManyItems(line), frames, travels / step / fps)
+
+
+@pytest.mark.parametrize("line", [None, Line(80, 0, 80, 120)])
+@pytest.mark.parametrize(("step", "fps", "spacing"), [(25, 1.3, 35), (50, 1.3, 70), (25, 3, 35)])
+def test_look_alikes_that_get_over_halfway_to_each_other_are_counted_with_a_warning(step, fps, spacing, line):
+    items, gaps = row_of_look_alikes(step, fps, line, spacing)
+    assert [item.direction for item in items] == ["right" if line else None] * 8 and len(gaps) == 1
+
+
+@pytest.mark.parametrize(("step", "warnings"), [(14, 0), (95, 1)])
+def test_a_warning_depends_on_the_step_and_not_on_the_frame_rate(step, warnings):
+    assert len(row_of_look_alikes(step, 3, spacing=4 * step)[1]) == warnings
+
+
+def test_one_early_crossing_backwards_does_not_hide_the_traffic():
+    places = [[(100, 30)], [(85, 30)], [(60, 30)], [(10, 30)], []]
+    places += [[(x, 90), (x - 40, 60)] for x in (15, 60, 105, 150, 195, 240)] * 4
+    counter, items = ManyItems(Line(80, 0, 80, 120)), []
+    for index, centres in enumerate(places):
+        found = [FoundObject((x - 10, y - 10, x + 10, y + 10), None, 1.0) for x, y in centres if 0 < x < 160]
+        items += counter.update(GROUND[:, :160], 0.77 * index, by_colour, None, found).items
+    assert [item.direction for item in items] == ["left"] + ["right"] * 7  # the eighth only drew level
 
 
 @pytest.mark.parametrize("kind", [OneItem, ManyItems])
