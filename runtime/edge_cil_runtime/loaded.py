@@ -46,7 +46,7 @@ log = logging.getLogger("edge_cil")
 
 WATCH_INTERVAL = 0.2  # seconds between checks for a new revision
 CALIBRATION_PASSES = 12  # timed before the first frame, when there is a budget
-HEADROOM = 1.3  # a suggested budget is this many passes, which leaves time for preprocessing
+HEADROOM = 1.3  # a suggested budget is this many times the passes, which leaves time for preprocessing
 
 Self = TypeVar("Self", bound="Model")
 
@@ -122,9 +122,10 @@ class Model:
         if snapshot.finds_objects:
             picture = open_image(picture, name=name)
         sample = replace(snapshot.sample(picture, name), seconds=perf_counter() - started)
-        [answer] = snapshot.answer([sample], top_k, Priority.REQUEST, self.deadline(started))
+        deadline = self.deadline(started)
+        [answer] = snapshot.answer([sample], top_k, Priority.REQUEST, deadline)
         path = image if isinstance(image, str | os.PathLike) else None  # the caller already holds any other kind
-        found = snapshot.find(picture, threshold=threshold) if snapshot.finds_objects else None
+        found = snapshot.find(picture, Priority.REQUEST, threshold, deadline) if snapshot.finds_objects else None
         if answer.label is None and not found and (hint := snapshot.region_hint(region)) and hint != self._hint:
             log.warning("%s", hint)
             self._hint = hint
@@ -258,8 +259,9 @@ class Model:
             pictures = [probe_pictures(snapshot.preprocessing.size)[0]]
             for _ in range(CALIBRATION_PASSES):
                 snapshot.embed(pictures)
-            if (single := snapshot.queue.times.typical) > self.budget:
-                log.warning("%s", _over_budget(encoder, single, self.budget))
+            passes = snapshot.passes_to_find(()) if snapshot.finds_objects else 1
+            if (least := passes * snapshot.queue.times.typical) > self.budget:
+                log.warning("%s", _over_budget(encoder, passes, least, self.budget))
         return snapshot
 
 
@@ -283,12 +285,13 @@ def open_peer(other: str | os.PathLike[str], token: str | None = None) -> Iterat
             yield LocalPeer(editor).checked()
 
 
-def _over_budget(encoder: Encoder, single: float, budget: float) -> str:
-    remedies = [f"a budget of {math.ceil(1000 * HEADROOM * single)} ms"]
+def _over_budget(encoder: Encoder, passes: int, least: float, budget: float) -> str:
+    remedies = [f"a budget of {math.ceil(1000 * HEADROOM * least)} ms"]
     if encoder.name == "torch":
         remedies.append("an exported model")
     remedies.append("a faster backbone (to compare some, run: edge-cil backbones MODEL)")
+    work, late = ("one pass takes", "answer") if passes == 1 else (f"the detector's {passes} passes take", "detection")
     return (
-        f"one pass takes {1000 * single:.1f} ms on {encoder.name} {encoder.precision}, so every answer will miss the "
+        f"{work} {1000 * least:.1f} ms on {encoder.name} {encoder.precision}, so every {late} will miss the "
         f"budget of {1000 * budget:g} ms; what would meet it: {', or perhaps '.join(remedies)}"
     )

@@ -11,10 +11,10 @@ from PIL import Image
 from edge_cil_runtime.backends.base import Encoder
 from edge_cil_runtime.classify.classifier import Answer, Classifier
 from edge_cil_runtime.classify.preprocess import load_pixels, to_pixels
-from edge_cil_runtime.detect.detector import DETECTOR, Detector
+from edge_cil_runtime.detect.detector import DETECTOR, Detections, Detector
 from edge_cil_runtime.detect.grid import join_tiles, network_inputs, tiled_side
 from edge_cil_runtime.detect.naming import blend, certainty, score_at
-from edge_cil_runtime.found import FoundObject, placed, to_box
+from edge_cil_runtime.found import Box, FoundObject, placed, to_box
 from edge_cil_runtime.images import ImageLike, open_image
 from edge_cil_runtime.inference import InferenceQueue, Job, Priority
 from edge_cil_runtime.inspecting import Inspectors, Seen
@@ -127,17 +127,25 @@ class Snapshot:
         """Return a picture's [rows, columns, width] features, on a grid of about 32 by 32."""
         return join_tiles(self.patches(network_inputs(image, self.preprocessing.size), priority))
 
+    def locate(self, picture: ImageLike, priority: Priority = Priority.REQUEST) -> list[FoundObject]:
+        """Find the objects in a picture, but classify none."""
+        boxes, _ = self._detect(open_image(picture), priority, DEFAULT_THRESHOLD)
+        return [FoundObject(box, None, 0.0) for box in boxes]
+
     def find(
-        self, picture: ImageLike, priority: Priority = Priority.REQUEST, threshold: float = DEFAULT_THRESHOLD
+        self,
+        picture: ImageLike,
+        priority: Priority = Priority.REQUEST,
+        threshold: float = DEFAULT_THRESHOLD,
+        deadline: float | None = None,
     ) -> list[FoundObject]:
-        """Find the objects in a picture, and classify each one's crop. The boxes are in the picture's pixels."""
-        image, detector = open_image(picture), Detector(**self.fitted(DETECTOR))
-        found = detector.detect(self.patch_grid(image, priority), score_at(threshold))
-        boxes = [to_box(box, image.size) for box in found.boxes[:MAX_FOUND]]
+        """Find the objects in a picture, and classify each one's crop as `answer` does. Boxes are in pixels."""
+        image = open_image(picture)
+        boxes, found = self._detect(image, priority, threshold)
         crops = [self.sample(image.crop(box)) for box in boxes]
-        answers = self.answer(crops, LoadSettings.top_k, priority)
+        answers = self.answer(crops, LoadSettings.top_k, priority, deadline)
         rows = {int(entry.id, 16): row for row, entry in enumerate(self.manifest.classes)}
-        boxed, empty, objects = [rows[id_] for id_ in detector.classes.tolist()], self.empty_labels, []
+        boxed, empty, objects = [rows[id_] for id_ in self.fitted(DETECTOR)["classes"].tolist()], self.empty_labels, []
         for box, score, class_scores, own in zip(boxes, found.scores, found.class_scores, answers, strict=False):
             answer = placed(blend(own, class_scores, boxed), box[:2], image.size)
             if answer.label not in empty:
@@ -218,6 +226,10 @@ class Snapshot:
             else answer
             for row, answer, sample in zip(rows, answers, samples, strict=True)
         ]
+
+    def _detect(self, image: Image.Image, priority: Priority, threshold: float) -> tuple[list[Box], Detections]:
+        found = Detector(**self.fitted(DETECTOR)).detect(self.patch_grid(image, priority), score_at(threshold))
+        return [to_box(box, image.size) for box in found.boxes[:MAX_FOUND]], found
 
     def _is_unchanged(self, sample: Sample) -> bool:
         stored_norms = sample.norms is None or sample.norms is self.classifier.norms

@@ -24,6 +24,7 @@ from edge_cil_runtime.inspection.alignment import Picture
 from edge_cil_runtime.inspection.verdict import Verdict
 from edge_cil_runtime.items.counted import Counted
 from edge_cil_runtime.items.counter import Counter
+from edge_cil_runtime.items.foreign import ForeignParts
 from edge_cil_runtime.items.item import Framing, Item, Step
 from edge_cil_runtime.items.line import Line
 from edge_cil_runtime.items.many import ManyItems
@@ -66,6 +67,7 @@ class CountingStage(ZoneStage):
         self._size = (0, 0)  # of the frame
         self._pinned: PinnedFrame | None = None  # the last frame, without its picture
         self._found: tuple[Snapshot, list[FoundObject]] | None = None  # by the detector, when it last ran
+        self._foreign = ForeignParts()
         self._seconds: defaultdict[str, float] = defaultdict(float)  # of this frame's stages
         self._is_camera = source.kind == "camera"
         self._counted: Sequence[Counted] | None = None  # the counter's, as last stored; None until it resumes
@@ -98,6 +100,9 @@ class CountingStage(ZoneStage):
         self._pinned = replace(pinned, frame=replace(pinned.frame, picture=b""))
         seen, classify = picture[top:bottom, left:right], partial(self._classify, pinned, observed)
         found, passes = self._detect(snapshot, seen, pinned.frame.time) if snapshot.finds_objects else (None, 0)
+        if found is not None and self.zone.items != "one":
+            with self._timing(FINDING):
+                found = found + self._foreign.beside(found, seen, pinned.frame.time)
         step = self._counter.update(seen, pinned.frame.time, classify, _empty(snapshot), found)
         events += self._events(step, snapshot)
         answer = replace(step.answer or _nothing(snapshot), revision=snapshot.manifest.revision)
@@ -123,7 +128,7 @@ class CountingStage(ZoneStage):
         snapshot = self._pinned.snapshot
         self._counter.inspect = partial(self._inspect, snapshot, perf_counter()) if snapshot.inspectors else None
         events = self._events(self._counter.finish(classify, _empty(snapshot)), snapshot)
-        self._counted = None
+        self._counted, self._foreign = None, ForeignParts()
         return events
 
     def _resume(self, counter: Counter) -> None:
@@ -155,7 +160,8 @@ class CountingStage(ZoneStage):
         ):
             return self._found[1], 0
         with self._timing(DETECTOR_STAGE):
-            found = snapshot.find(picture, Priority.CAMERA)
+            # Under a budget, the counter classifies each object a few times in all, and not in every frame.
+            found = (snapshot.locate if self.model.budget else snapshot.find)(picture, Priority.CAMERA)
         self._found = snapshot, found
         return found, snapshot.passes_to_find(found)
 
@@ -200,7 +206,8 @@ class CountingStage(ZoneStage):
         warnings = [Event("too_many_objects", step.warning, zone=self.name)] if step.warning else []
         if step.gap:
             missed = f"{step.gap:.1f} s passed between two frames, so things may have been missed"
-            warnings.append(Event("frame_gap", f"{missed} or miscounted", zone=self.name))
+            remedy = "if this recurs, raise the frame rate, slow the belt or watch a longer stretch of it"
+            warnings.append(Event("frame_gap", f"{missed} or miscounted; {remedy}", zone=self.name))
             if snapshot.inspectors:
                 warnings.append(Event("uninspected", f"{missed}, and those get no verdict", zone=self.name))
         for one in step.dropped:

@@ -111,6 +111,19 @@ def test_a_taught_detector_finds_a_photos_objects_and_counts_a_videos(tmp_path, 
     assert stream.totals.of().counts == Counter(one.label for one in expected if one.label)
 
 
+def test_under_a_budget_a_detector_classifies_no_object_in_every_frame(model, caplog):
+    picture = np.asarray(open_image(scene(3).image))
+    with edge_cil.load(model) as loaded:
+        loaded.teach_boxes([scene(0), scene(1), scene(2)])
+        boxes = sorted(one.box for one in loaded.predict(picture).objects)
+    with edge_cil.load(model, budget_ms=0.001) as loaded:
+        results = list(loaded.stream(played([picture] * 4, fps=1), items="many", adapt="off", reuse=False))
+        tiles = loaded.snapshot.passes_to_find(())
+    assert f"the detector's {tiles} passes take" in caplog.text
+    assert results[0].passes == tiles and sorted(one.box for one in results[-1].objects) == boxes
+    assert all(one.answer for one in results[-1].objects)
+
+
 def test_supervision_takes_a_frames_objects(real):
     supervision = pytest.importorskip("supervision")
     with edge_cil.load(real) as model:
