@@ -16,6 +16,7 @@ RELEASE_WAIT = 1.0  # seconds for the reader to give the camera back
 LONGEST_GAP = 0.25  # seconds between the frames that are kept during a stall, on a machine that can answer so many
 LONGEST_LAG = 5.0  # seconds for which a frame may be kept
 MOST_BYTES = 64e6  # of the kept frames
+HEADROOM = 1.25  # kept frames are at least this many mean answer times apart
 TIMED_FRAMES = 50
 
 Arrival = Frame | Event | BaseException | None  # None says that the source has ended
@@ -46,7 +47,7 @@ class Backlog:
 
     def add(self, item: Arrival) -> None:
         if isinstance(item, Frame | Event) and self.items and isinstance(last := self.items[-1], Frame):
-            if self._is_needed_before(item):
+            if self._is_needed(last, item):
                 self._last_kept = last.time
             else:
                 self.items.pop()
@@ -63,11 +64,13 @@ class Backlog:
     def note_answer(self, seconds: float) -> None:
         self._answer_times.append(seconds)
 
-    def _is_needed_before(self, item: Frame | Event) -> bool:
+    def _is_needed(self, frame: Frame, following: Frame | Event) -> bool:
         if not (self._answer_times and self._bridges_stalls()):
             return False
-        longest_gap = max(LONGEST_GAP, 2 * fmean(self._answer_times))
-        return isinstance(item, Event) or item.time - self._last_kept > longest_gap
+        if isinstance(following, Event):
+            return True
+        is_affordable = frame.time - self._last_kept >= HEADROOM * fmean(self._answer_times)
+        return is_affordable and following.time - self._last_kept > LONGEST_GAP
 
 
 def _are_too_many(frames: list[Frame]) -> bool:
