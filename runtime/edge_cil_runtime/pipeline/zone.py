@@ -103,9 +103,9 @@ class ZoneStage:
         if not observed:
             return Reading(pinned, observed, None)
         [(sample, answer)], snapshot = observed, pinned.snapshot
-        if snapshot.finds_objects and not self._is_video:
-            return _with_objects(Reading(pinned, observed, answer, sample.corrected), answer)
         deadline = self.model.deadline(pinned.started)
+        if snapshot.finds_objects and not self._is_video:
+            return _with_objects(Reading(pinned, observed, answer, sample.corrected), answer, deadline)
         may_retry = self._relights and answer.names and snapshot.queue.times.affordable(1, deadline)
         if may_retry and (second := relit(sample, answer, snapshot.classifier.looks)):
             [retried] = snapshot.answer([second], self.model.settings.top_k, Priority.CAMERA, deadline)
@@ -194,12 +194,12 @@ class ZoneStage:
             self._smoother.reset()
 
 
-def _with_objects(reading: Reading, answer: Answer) -> Reading:
+def _with_objects(reading: Reading, answer: Answer, deadline: float | None) -> Reading:
     """Add what a taught detector finds in a photo."""
     pinned, started = reading.pinned, perf_counter()
     picture = np.asarray(open_image(pinned.frame.picture))
     corner = pinned.region.box(picture_size(picture))[:2] if pinned.region else (0, 0)
-    found = pinned.snapshot.find(crop(picture, pinned.region), Priority.CAMERA)
+    found = pinned.snapshot.find(crop(picture, pinned.region), Priority.CAMERA, deadline=deadline)
     seconds = {**answer.seconds, DETECTOR_STAGE: perf_counter() - started}
     answer = replace(answer, passes=answer.passes + pinned.snapshot.passes_to_find(found), seconds=seconds)
     return replace(reading, answer=answer, objects=[one.moved(*corner, picture_size(picture)) for one in found])
