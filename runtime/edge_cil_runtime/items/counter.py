@@ -16,8 +16,8 @@ from edge_cil_runtime.items.item import MAX_OBJECTS, Classify, Inspect, Step, ar
 from edge_cil_runtime.items.tracker import LONG_GAP
 
 QUIET = 60.0  # seconds after which a warning is given again
-BREAK = 1.5  # seconds between two frames, beyond which things that cannot be followed are ended
-STALL = 4  # a break is a stall if it lasts this many times the interval before it
+BREAK = 3.0  # seconds between two frames, beyond which things that cannot be followed are ended
+STALL_SECONDS, STALL = 1.5, 4  # a stall lasts this long, and this many times the interval before it
 
 
 class Counter(ABC):
@@ -57,7 +57,7 @@ class Counter(ABC):
         broken = self._shape is not None and (picture.shape != self._shape or time < self._time)
         last = self.finish(classify, empty) if broken else Step()
         gap = 0.0 if self._shape is None else time - self._time
-        stalled, self._interval = gap > max(BREAK, STALL * self._interval), gap or np.inf
+        stalled, self._interval = gap > max(STALL_SECONDS, STALL * self._interval), gap or np.inf
         if self._shape is None:
             self._shape, self._size = picture.shape, np.array(picture.shape[1::-1])
             (self.counted, seconds), self._before_break = self._before_break, ((), 0.0)

@@ -68,6 +68,12 @@ def test_things_count_once_across_a_stall():
     assert [item.direction for item in crossings] == ["right"] * 6  # three crossed unseen
 
 
+def test_things_count_once_when_every_frame_is_seconds_late():
+    times = np.cumsum([0] + [0.25] * 8 + [1.2, 2.2, 1.8, 2.6] * 3)
+    items, gaps = belt_at(times, 20)
+    assert Counter(item.label for item in items) == Counter(MIXED) and gaps
+
+
 @pytest.mark.parametrize("kind", [OneItem, ManyItems])
 def test_a_stall_is_reported_though_nothing_was_in_view(kind):
     assert at_times(kind(), [drawn(GROUND)] * 4, [0, 0.25, 13.25, 13.5]) == ([], [13])
