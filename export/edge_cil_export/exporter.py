@@ -55,7 +55,7 @@ class Exporter:
         """An int8 graph's bias is measured on `typical`, which should cover every class, or else on the samples."""
         self.store, self.samples = store, samples
         self._typical = typical or samples
-        self._in_torch: dict[int, np.ndarray] = {}  # first-pass embeddings, by the identity of a sample's pixels
+        self._held_out = samples[1::2] or samples
         self.classifier = load_classifier(store)
         self.network = self.classifier.manifest.network
         self._torch = TorchEncoder(create_backbone(self.network, store.get(self.network.backbone.weights)))
@@ -214,7 +214,7 @@ class Exporter:
         return feeds
 
     def _collect(self, encoder: Encoder) -> Outputs:
-        held_out = self.samples[1::2] or self.samples
+        held_out = self._held_out
         pictures = np.stack([x for _, x in held_out]) if held_out else probe_pictures(self.network.preprocessing.size)
         for_adapters = {}
         for digest in sorted(self.classifier.adapters):
@@ -236,6 +236,12 @@ class Exporter:
             if id(pixels) not in done:
                 done[id(pixels)] = encoder.encode([pixels], norms, adapters)["embedding"][0]
         return np.stack([done[id(pixels)] for _, pixels in samples])
+
+    @cached_property
+    def _in_torch(self) -> dict[int, np.ndarray]:
+        """First-pass embeddings, by the identity of a sample's pixels. The check already has the held-out ones."""
+        pairs = zip(self._held_out, self._expected.answers, strict=True)
+        return {id(pixels): answer.embedding for (_, pixels), answer in pairs}
 
     @cached_property
     def _adapter_of(self) -> dict[str, str | None]:
