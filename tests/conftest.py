@@ -88,10 +88,10 @@ def import_backbone(settings):
     return pretrained.network(settings), pretrained.weights, pretrained.norms
 
 
-def cli(*arguments, status=0, **options):
+def cli(*arguments, status=0, timeout=300, **options):
     """Run the command as a user would, in a new process."""
     command = [sys.executable, "-m", "edge_cil", *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert "Traceback" not in result.stderr, result.stderr
     assert result.returncode == status, result.stderr
     return result

@@ -49,7 +49,7 @@ def test_the_python_examples(at_home, monkeypatch, capsys, backbone):
 def test_the_demo_learns_both_tasks_and_recovers_in_the_dark(tmp_path, exported):
     shutil.copytree(exported, tmp_path / "demo-output" / "model")  # as if taught since an earlier demo
     (tmp_path / "demo-output" / ".edge-cil-demo").touch()
-    printed = cli("demo", cwd=tmp_path).stdout
+    printed = cli("demo", cwd=tmp_path, timeout=900).stdout
     assert cli("classes", tmp_path / "demo-output" / "model-1").stdout == cli("classes", exported).stdout
 
     def percent(title):

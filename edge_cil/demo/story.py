@@ -43,9 +43,9 @@ MARKER = ".edge-cil-demo"
 
 def build_model(out: Path, backbone: str) -> Path:
     """Learn the belt's parts in two tasks, and export."""
-    require("timm", "train")
     if any(out.glob("*")) and not (out / MARKER).exists():
         raise EdgeCilError(f"{out} holds other files; name a new folder with --out")
+    require("timm", "train")
     model = out / "model"
     _spare_if_changed(model)
     for made in (model, out / "photos"):
