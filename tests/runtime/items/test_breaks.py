@@ -69,9 +69,9 @@ def test_things_count_once_across_a_stall():
 
 
 def test_things_count_once_when_every_frame_is_seconds_late():
-    times = np.cumsum([0] + [0.25] * 8 + [1.2, 2.2, 1.8, 2.6] * 3)
-    items, gaps = belt_at(times, 20)
-    assert Counter(item.label for item in items) == Counter(MIXED) and gaps
+    times = np.cumsum([0] + [0.25] * 8 + [1.6, 2.0, 2.4] * 4)
+    items, gaps = belt_at(times, 20, Line(80, 0, 80, 120))
+    assert [item.label for item in items] == MIXED and gaps
 
 
 @pytest.mark.parametrize("kind", [OneItem, ManyItems])
