@@ -7,6 +7,7 @@ from edge_cil_runtime.items.planes import bare, grown, means, regions, residual,
 
 STANDS_OUT = 9.0  # the squared distance from the surroundings, in variances
 SMALLEST, LARGEST = 0.004, 0.3  # of the zone
+RAIL = 0.9  # a row or column is a rail if this fraction of it stands out
 VACATED, CHANGED = 0.15, 0.4  # an object has moved when these fractions of its place are vacated and changed
 STILL = 0.5  # the ground is fixed when this fraction of the scene has not changed since the last frame
 TRIAL = 4.0  # seconds from the scene's first change until the background is settled
@@ -17,10 +18,14 @@ class FirstFrame:
     """Each region that stands out in the first frame is either a fixture or an object. What happens next tells."""
 
     def __init__(self, frame: np.ndarray) -> None:
-        self._frame, self._last, self._bare = frame, frame, bare(frame)
-        squares = residual(smooth(frame, 3), self._bare) ** 2
-        self._variance = 2 * np.median(squares, axis=(1, 2), keepdims=True) + 2 * FLOOR[:3]
-        labels, stats = regions(grown((squares / self._variance).sum(0) > STANDS_OUT, 3))
+        self._frame = self._last = frame
+        # In a corner, a rail and an object can outweigh the belt. So the guess is made again without them.
+        outstanding, _ = _stands_out(frame, bare(frame))
+        self._bare = bare(np.where(outstanding, np.median(frame, axis=(1, 2), keepdims=True), frame))
+        outstanding, self._variance = _stands_out(frame, self._bare)
+        # Straight rails are cut away first, or an object that touches one would be taken for a part of it.
+        straight = (outstanding.mean(1, keepdims=True) > RAIL) | (outstanding.mean(0) > RAIL)
+        labels, stats = regions(outstanding & ~grown(straight, 3))
         edges = (stats[:, :2] == 0).sum(1) + (stats[:, :2] + stats[:, 2:4] == labels.shape[::-1]).sum(1)
         rail = (edges > 1) | (stats[:, 2:4] > 0.7 * np.array(labels.shape[::-1])).any(1)
         self._labels = (
@@ -58,3 +63,10 @@ class FirstFrame:
 
     def _distance(self, frame: np.ndarray, other: np.ndarray) -> np.ndarray:
         return (residual(frame, other) ** 2 / self._variance).sum(0)
+
+
+def _stands_out(frame: np.ndarray, surface: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the pixels that stand out from a guess at the surface, and the variance of the others."""
+    squares = residual(smooth(frame, 3), surface) ** 2
+    variance = 2 * np.median(squares, axis=(1, 2), keepdims=True) + 2 * FLOOR[:3]
+    return grown((squares / variance).sum(0) > STANDS_OUT, 3), variance

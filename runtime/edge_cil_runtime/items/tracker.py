@@ -30,6 +30,7 @@ class Tracker:
         self._time: float | None = None
         self.flow = np.zeros(2) if flow is None else flow
         self._risks: deque[bool] = deque(maxlen=RECENT)
+        self._is_busy = False  # the last frame had things in it, or ended their tracks
 
     def can_coast(self, time: float) -> bool:
         """Tell whether so little has moved since the last update that this frame needs no look."""
@@ -81,14 +82,15 @@ class Tracker:
         ended = [one for one in self.tracks if one.fused or (one.misses and (crowded or self._is_gone(one, time)))]
         self.tracks = [track for track in self.tracks if track not in ended]
         self.tracks += [Track(boxes[n], colours[n], found[n], time, time, boxes[n], lead) for n in spare]
-        if self.tracks or ended:
+        self._is_busy = bool(self.tracks or ended)
+        if self._is_busy:
             self._risks.append(lead > STEADY and (glimpsed or self._is_too_fast(self.flow * lead)))
         return ended
 
     @property
     def is_outrun(self) -> bool:
         """Tell whether things have lately moved too far between frames to be counted for certain."""
-        return sum(self._risks) >= RISKS
+        return self._is_busy and sum(self._risks) >= RISKS
 
     def _is_too_fast(self, step: np.ndarray) -> bool:
         """Tell whether this step between two frames may hide a thing, or let it be taken for another."""

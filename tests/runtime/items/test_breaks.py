@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from edge_cil.demo.belt import crowded_belt
 from edge_cil_runtime.found import FoundObject
 from edge_cil_runtime.items.line import Line
 from edge_cil_runtime.items.many import ManyItems
@@ -102,6 +103,20 @@ def test_look_alikes_that_get_over_halfway_to_each_other_are_counted_with_a_warn
 @pytest.mark.parametrize(("step", "warnings"), [(14, 0), (95, 1)])
 def test_a_warning_depends_on_the_step_and_not_on_the_frame_rate(step, warnings):
     assert len(row_of_look_alikes(step, 3, spacing=4 * step)[1]) == warnings
+
+
+def test_an_empty_belt_gives_no_more_warnings():
+    travels = np.arange(0, 500, 25)
+    frames = [drawn(GROUND, [(one - 20 - 35 * n, 60, 10, "red") for n in range(8)]) for one in travels]
+    frames += [drawn(GROUND)] * 220  # over a minute
+    items, gaps = at_times(ManyItems(), frames, np.arange(len(frames)) / 3)
+    assert (len(items), len(gaps)) == (8, 1)
+
+
+@pytest.mark.parametrize(("start", "fps"), [(23, 5), (40, 5), (41, 5), (50, 2)])
+def test_a_start_with_a_part_against_the_rail_adds_no_item(start, fps):
+    frames = [frame.picture for frame in crowded_belt(["gear", "nut", "bracket", "gear", "fuse", "washer"])]
+    assert len(labels(ManyItems(), frames[start:], fps)) == 6
 
 
 def test_one_early_crossing_backwards_does_not_hide_the_traffic():
