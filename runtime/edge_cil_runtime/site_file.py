@@ -36,7 +36,8 @@ EXAMPLE = 'add a table such as [cameras.door], with source = "rtsp://..." and mo
 LOOK_ALIKES = {  # the remedy for each Unicode category
     "Zs": "replace it with a plain space",
     "Cf": "delete it",
-    **dict.fromkeys(("Pi", "Pf", "Ps"), "use straight quotes"),
+    **dict.fromkeys(("Pi", "Pf"), "use straight quotes"),
+    "Ps": "use a plain bracket or a straight quote",
     "Pd": "replace it with a plain hyphen",
 }
 

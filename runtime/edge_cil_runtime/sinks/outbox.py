@@ -33,6 +33,7 @@ class Outbox:
         self._receiver, self._emit, self._file = receiver, emit, path and _File(path)
         self._waiting = deque(self._file.read() if self._file else ())
         self._delivered = self._lost = 0
+        self._reported: set[str] = set()
         self._changed, self._saving, self._closed = threading.Condition(), threading.Lock(), threading.Event()
 
     def start(self, deliver: Deliver, first_retry: float, longest_retry: float) -> None:
@@ -50,10 +51,11 @@ class Outbox:
         self.lose(Event("sink_behind", f"{self._receiver} is {MAX_QUEUED} events behind; more are dropped"))
 
     def lose(self, notice: Event) -> None:
-        """Count a record that will never arrive. Only the first loss is reported at once."""
+        """Count a record that will never arrive. Each kind of loss is reported once, and again in a new backlog."""
         with self._changed:
             self._lost += 1
-            is_first = self._lost == 1
+            is_first = notice.kind not in self._reported
+            self._reported.add(notice.kind)
         if is_first:
             self._emit(notice)
 
@@ -90,6 +92,8 @@ class Outbox:
                 for _ in range(done):
                     self._waiting.popleft()
                 self._delivered += done
+                if not self._waiting:
+                    self._reported.discard("sink_behind")
                 self._changed.notify_all()
             self._closed.wait(0 if done else retry)
             retry = first_retry if done else min(2 * retry, longest_retry)

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 from edge_cil_runtime.errors import EdgeCilError
@@ -36,6 +38,21 @@ def test_a_receiver_that_stays_away_costs_a_bounded_queue_and_an_error_at_the_en
         with pytest.raises(EdgeCilError, match=r"did not take 5 of the events \(status 503\)"):
             sink.close()
     assert {notice.kind for notice in notices} == {"sink_behind", "webhook_lost"}
+
+
+def test_each_backlog_that_overflows_is_reported(monkeypatch):
+    monkeypatch.setattr(outbox, "MAX_QUEUED", 2)
+    notices, gate = [], threading.Semaphore(0)
+    box = outbox.Outbox("the receiver", notices.append)
+    box.start(lambda records: int(gate.acquire()), 0, 0)
+    for _ in range(2):
+        for number in range(5):
+            box.put({"number": number})
+        gate.release(2)
+        box.flush(60)
+    with pytest.raises(EdgeCilError, match="did not take 6 of the events"):
+        box.close()
+    assert [notice.kind for notice in notices] == ["sink_behind"] * 2
 
 
 def test_events_that_wait_outlast_a_kill_and_a_stop(tmp_path, monkeypatch):
