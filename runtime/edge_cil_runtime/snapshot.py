@@ -43,6 +43,7 @@ class Sample:
     seconds: float = 0.0  # the time spent on preparing it
     picture: Picture | None = None  # as it was taken, for inspection; no adaptation may change it
     place: tuple[Sequence[int], tuple[int, int] | None] = (0, 0), None  # its left and top, and its source's size
+    excluded: Sequence[int] = ()  # the indices of the classes that cannot be its answer
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,7 +207,10 @@ class Snapshot:
             return [one.features["embedding"] for one in encoded]
 
         first = iter(run(FIRST_PASS, [(row, None) for row in rows if samples[row].embedding is None]))
-        features = [classifier.first_pass(next(first) if one.embedding is None else one.embedding) for one in samples]
+        features = [
+            classifier.first_pass(next(first) if one.embedding is None else one.embedding, one.excluded)
+            for one in samples
+        ]
         while True:
             needed = [(row, key) for row in rows for key in classifier.adapters_needed(features[row], top_k)]
             if not needed or not (needed := needed[: self.queue.times.affordable(len(needed), deadline)]):

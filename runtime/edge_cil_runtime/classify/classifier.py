@@ -1,7 +1,7 @@
 """One revision's heads: which task adapters a picture needs, and what its embeddings then mean."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 import numpy as np
@@ -44,7 +44,7 @@ class Features:
     """What the network has computed for one picture so far."""
 
     embedding: np.ndarray  # from the first pass
-    logits: np.ndarray  # [classes], from that embedding
+    logits: np.ndarray  # [classes], from that embedding; -inf for a class that is excluded
     adapted: Mapping[str, np.ndarray] = field(default_factory=dict)  # embeddings by adapter
 
     def with_adapted(self, adapter: str, embedding: np.ndarray) -> "Features":
@@ -115,8 +115,11 @@ class Classifier:
             self.unknowns = Unknowns(**_unpack(arrays, "unknowns"))
             self.looks = Looks(**_unpack(arrays, "looks"))
 
-    def first_pass(self, embedding: np.ndarray) -> Features:
-        return Features(embedding, self.head.logits(embedding) if self.names else np.empty(0))
+    def first_pass(self, embedding: np.ndarray, excluded: Sequence[int] = ()) -> Features:
+        """`excluded` holds the indices of the classes that cannot be the answer."""
+        logits = self.head.logits(embedding) if self.names else np.empty(0)
+        logits[list(excluded)] = -np.inf
+        return Features(embedding, logits)
 
     def adapters_needed(self, features: Features, top_k: int) -> list[str]:
         """Return the adapters to run next, most useful first. Ask again with their results, until none is left."""
@@ -127,13 +130,24 @@ class Classifier:
         probabilities, familiarity = features.logits, 0.0
         if self.names:
             probabilities = self._score(features, top_k)[0] if self.tasks else softmax(features.logits)
-            familiarity = self.unknowns.familiarity(features.embedding)
+            familiarity = self._familiarity(features)
         passes = 1 + len(features.adapted)
         return Answer(self.names, self.manifest.revision, probabilities, familiarity, features.embedding, passes)
+
+    def _familiarity(self, features: Features) -> float:
+        """A picture that resembles only an excluded class is unknown, and not the best of the others."""
+        unknowns, kept = self.unknowns, ~np.isneginf(features.logits)
+        familiarity = unknowns.familiarity(features.embedding)
+        if kept.all():
+            return familiarity
+        by_class = ("prototypes", "baseline", "typical", "limit", "least_lead")
+        narrowed = replace(unknowns, **{name: getattr(unknowns, name)[kept] for name in by_class})
+        return min(familiarity, narrowed.familiarity(features.embedding))
 
     def _score(self, features: Features, top_k: int) -> tuple[np.ndarray, list[str]]:
         """Return the class probabilities, and the adapters whose embeddings are missing from them."""
         candidates = np.argsort(-features.logits, kind="stable")[:top_k]
+        candidates = candidates[~np.isneginf(features.logits[candidates])]
         tasks = [self.tasks[number] for number in dict.fromkeys(self._task_of[candidates].tolist()) if number >= 0]
         adapted = {self.manifest.first_adapter or "": features.embedding, **features.adapted}
         if self.manifest.method == "dpta":

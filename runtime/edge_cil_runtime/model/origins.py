@@ -1,6 +1,6 @@
 """Where a photo was cut from: a camera's region, or a box in a larger photo."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple
 from typing import Annotated, Literal
 
@@ -12,6 +12,7 @@ from edge_cil_runtime.sources.frames import Region
 MAX_TEXT = 200
 DIGITS = 5  # of a fraction of the frame
 SAME_VIEW = 0.7  # two regions with a higher IoU than this show nearly the same picture
+LEAST_STATES = 2  # a zone with fewer classes of its own may rely on another zone for its other state
 
 Id = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{16}$")]  # of a photo or a class
 Text = Annotated[str, StringConstraints(max_length=MAX_TEXT, pattern=r"^\P{Cc}*$")]
@@ -38,10 +39,13 @@ class View(BaseModel):
         shared = across * max(0, min(y + height, other_y + other_height) - max(y, other_y))
         return shared > SAME_VIEW * (width * height + other_width * other_height - shared)
 
+    @property
+    def numbers(self) -> str:
+        return ",".join(f"{round(one, 3):g}" for one in self.region)
+
     def __str__(self) -> str:
         """Give the option that selects it."""
-        numbers = ",".join(f"{round(one, 3):g}" for one in self.region)
-        return f"--zone {self.zone}={numbers}" if self.zone else f"--roi {numbers}"
+        return f"--zone {self.zone}={self.numbers}" if self.zone else f"--roi {self.numbers}"
 
 
 class Cutout(BaseModel):
@@ -60,6 +64,30 @@ class Cutout(BaseModel):
 
 
 Origin = View | Cutout
+
+
+def foreign_classes(taught: Mapping[str, Collection[Origin | None]], zones: Collection[View], own: View) -> set[str]:
+    """Return the classes that belong to a camera's other zones. `taught` holds the origins of each class's photos.
+
+    Zones that share a class, such as two doors, form a group and share all of their classes. A class belongs to a
+    group if all of its photos were taken there, and the group has at least LEAST_STATES such classes.
+    """
+    groups, confined = [{zone} for zone in zones], {}
+    for name, origins in taught.items():
+        matches = [{zone for zone in zones if isinstance(one, View) and zone.resembles(one)} for one in set(origins)]
+        if seen_in := set[View]().union(*matches):
+            joined = seen_in.union(*(group for group in groups if group & seen_in))
+            groups = [joined, *(group for group in groups if not group & seen_in)]
+            if all(matches):
+                confined[name] = seen_in
+    foreign: set[str] = set()
+    for group in groups:
+        states = {name for name, seen_in in confined.items() if seen_in <= group}
+        if len(states) < LEAST_STATES and own in group:
+            return set()
+        if len(states) >= LEAST_STATES and own not in group:
+            foreign |= states
+    return foreign
 
 
 def mismatch_hint(taught: Mapping[str, Sequence[View]], view: View) -> str | None:

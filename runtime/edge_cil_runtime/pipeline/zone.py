@@ -16,6 +16,9 @@ from edge_cil_runtime.found import FoundObject
 from edge_cil_runtime.images import open_image
 from edge_cil_runtime.inference import Priority
 from edge_cil_runtime.loaded import Model
+from edge_cil_runtime.model.names import name_some
+from edge_cil_runtime.model.origins import View
+from edge_cil_runtime.pipeline.exclusion import Exclusion
 from edge_cil_runtime.pipeline.sampling import PinnedFrame, Sampled, Selected, Selector, prepared
 from edge_cil_runtime.pipeline.smoothing import Smoother
 from edge_cil_runtime.pipeline.states import Dwell, relit
@@ -52,6 +55,7 @@ class ZoneStage:
         self.model: Model = zone.model
         self.region: Region | None = None  # a new one holds from the next frame
         self.line: tuple[float, ...] | None = None  # in fractions of the frame, if it counts crossings
+        self.exclusion = Exclusion(self.model)
         is_video = source.kind != "folder"
         self.announces_states = is_video and (name is not None or zone.dwell is not None)
         self._relights = self.announces_states and settings.adapt in (None, "continual")
@@ -75,6 +79,10 @@ class ZoneStage:
     def inspects(self) -> bool:
         return bool(self._snapshot.inspectors)
 
+    @property
+    def view(self) -> View:
+        return View.of(self.region, self.name or "")
+
     def place(self, size: tuple[int, int]) -> None:
         """Convert the zone's coordinates for the first frame, which has this width and height."""
         try:
@@ -94,7 +102,10 @@ class ZoneStage:
         ready = []
         for snapshot, group in groupby(frames, lambda frame: frame[0].snapshot):
             batch = list(group)
-            adapted = iter(prepared(self.adaptation, snapshot, [one for _, samples in batch for one in samples]))
+            adapted = (
+                replace(one, excluded=self.exclusion.of(snapshot))
+                for one in prepared(self.adaptation, snapshot, [one for _, samples in batch for one in samples])
+            )
             ready += [(pinned, list(islice(adapted, len(samples)))) for pinned, samples in batch]
         return ready
 
@@ -164,6 +175,11 @@ class ZoneStage:
         if result.label is not None or result.objects or self._hinted:
             return []
         self._hinted, hint = True, self._snapshot.region_hint(result.region, self.name or "")
+        if excluded := [self._snapshot.classifier.names[row] for row in self.exclusion.of(self._snapshot)]:
+            hint = (
+                f"the label is unknown, and {name_some(excluded)} were taught only in other zones, so they cannot be "
+                f"this zone's label; to share them, teach one of them with --roi {self.view.numbers}"
+            )
         return [Event("other_region", hint, zone=self.name)] if hint else []
 
     def _gap(self, result: Result) -> list[Event]:

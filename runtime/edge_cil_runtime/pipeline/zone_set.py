@@ -13,6 +13,7 @@ from edge_cil_runtime.adapt.base import Context
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.events import Event
 from edge_cil_runtime.pipeline.counting import CountingStage
+from edge_cil_runtime.pipeline.exclusion import Exclusion
 from edge_cil_runtime.pipeline.layout import LayoutFile, Zones
 from edge_cil_runtime.pipeline.regions import kept_region
 from edge_cil_runtime.pipeline.totals import Totals
@@ -56,6 +57,7 @@ class ZoneSet:
         """Convert the zones' coordinates for the first frame, which has this width and height."""
         for zone in self.stages:
             zone.place(size)
+        self._set_exclusions()
         self.is_placed = True
 
     def announce_states(self) -> None:
@@ -87,6 +89,11 @@ class ZoneSet:
     def close(self) -> None:
         for zone in self.stages:
             zone.adaptation.close()
+
+    def _set_exclusions(self) -> None:
+        views = [zone.view for zone in self.stages]
+        for zone in self.stages:
+            zone.exclusion = Exclusion(zone.model, zone.view, views)
 
     def _start_zone(self, name: str | None, zone: Zone, before: ZoneStage | None = None) -> ZoneStage:
         """It takes over the adaptation of the stage that had its name, or is that stage if nothing has changed."""
@@ -121,6 +128,7 @@ class ZoneSet:
                 stage.announces_states |= self._announces_states
             self._totals.count_in([zone.name for zone in new if zone.zone.items])
             self.stages = new
+            self._set_exclusions()
         finally:
             for unused in {zone.adaptation for zone in stages} - {zone.adaptation for zone in self.stages}:
                 unused.close()

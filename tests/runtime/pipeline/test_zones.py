@@ -1,5 +1,6 @@
 import shutil
 import threading
+from dataclasses import replace
 from itertools import groupby
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from PIL import Image
 
 import edge_cil
 from edge_cil import EdgeCilError, Zone
+from edge_cil_runtime.model.origins import View, foreign_classes
 from edge_cil_runtime.pipeline.states import UNKNOWN_DWELL, Dwell, relit
 from edge_cil_runtime.pipeline.turns import Turns
 from edge_cil_runtime.sinks.base import Sink
@@ -65,6 +67,63 @@ def test_classes_from_another_region_give_one_hint(tmp_path, real, photos):
         assert [result.label for result in stream] == [None, None]
     [hint] = (event for event in events if event["event"] == "other_region")
     assert hint["zone"] == "corner" and "--roi 0.25,0.1,0.5,0.8" in hint["message"]
+
+
+def test_a_zone_answers_with_another_zones_class_only_if_they_share_one(tmp_path, real, photos):
+    def labels(*parts):
+        stream = model.stream(played([side_by_side(photos, *parts)]), zones=HALVES, adapt="off")
+        stream.sinks.append(events)
+        return [result.label for result in stream]
+
+    events = Events()
+    with edge_cil.load(shutil.copytree(real, tmp_path / "model")) as model:
+        for name in model.classifier.names:
+            model.forget(name)
+        for part, zone in {"gear": "left", "bolt": "left", "fuse": "right", "key": "right"}.items():
+            model.teach(part, [side_by_side(photos, part, part)], roi=HALVES[zone])
+        assert labels("gear", "fuse") == ["gear", "fuse"]
+        assert labels("fuse", "gear") == [None, None]
+        hints = {one["zone"]: one["message"] for one in events if one["event"] == "other_region"}
+        assert "'bolt', 'gear' were taught only in other zones" in hints["right"]
+        assert hints["right"].endswith("--roi 0.5,0,0.5,1")
+
+        model.teach("fuse", photos / "test/fuse/001.jpg")  # a photo with no region
+        assert labels("fuse", "gear")[0] == "fuse"
+        model.undo()
+        model.teach("bolt", [np.hstack([Image.open(photos / "test/bolt/001.jpg")] * 2)], roi=HALVES["right"])
+        assert labels("fuse", "gear") == ["fuse", "gear"]
+
+
+def test_an_excluded_class_yields_to_the_next_best(exported, photos):
+    with edge_cil.load(exported) as model:
+        snapshot, top_k = model.snapshot, len(model.classifier.names)
+        sample = snapshot.sample(photos / "test/gear/000.jpg")
+        [free] = snapshot.answer([sample], top_k)
+        best = free.probabilities.argmax()
+        [limited] = snapshot.answer([replace(sample, excluded=[best])], top_k)
+    assert limited.probabilities[best] == 0 and limited.probabilities.sum() == pytest.approx(1)
+    assert limited.familiarity <= free.familiarity
+
+
+@pytest.mark.parametrize(
+    ("taught", "expected"),
+    [
+        ({"open": "a", "closed": "a", "out": "c", "away": "c", "trained": "-"}, ["away out", "", "closed open"]),
+        ({"open": "a", "closed": "ab", "out": "c", "away": "c"}, ["away out", "away out", "closed open"]),
+        ({"open": "a", "closed": "ab", "ajar": "b"}, ["", "", ""]),
+        ({"open": "a", "ajar": "a", "shut": "c", "locked": "bc", "closed": "ab", "wide": "c"}, ["", "", ""]),
+        ({"open": "a", "closed": "b"}, ["", "", ""]),
+        ({"open": "a", "closed": "b", "ajar": "b"}, ["", "", ""]),
+        ({"apple": "a-", "pear": "a-", "kiwi": "b", "lime": "b"}, ["", "", ""]),
+        ({"open": "a", "closed": "a", "cat": "ax", "out": "c", "away": "c"}, ["away out", "", "closed open"]),
+    ],
+)
+def test_only_another_zones_own_states_are_foreign(taught, expected):
+    """a, b and c are the zones, x is another region, and - is a photo with none."""
+    places = {name: View(region=(number / 4, 0, 0.25, 1)) for number, name in enumerate("abcx")}
+    origins = {name: [places.get(one) for one in where] for name, where in taught.items()}
+    zones = [View(region=places[name].region, zone=name) for name in "abc"]
+    assert [" ".join(sorted(foreign_classes(origins, zones, own))) for own in zones] == expected
 
 
 def test_a_state_outlasts_a_passing_thing_and_dim_light(real, photos):
