@@ -85,6 +85,8 @@ class Mqtt(Sink):
             if self._revisions.get(result.zone) != result.revision:
                 self._revisions[result.zone] = result.revision
                 self._announce()
+                if result.totals:  # a rename has moved its counts
+                    self._publish_totals(result.zone)
         if (camera := self._states[None])["camera"] != "live" or camera["adaptation"] != results[0].adaptation:
             self._update(None, camera="live", adaptation=results[0].adaptation)
 

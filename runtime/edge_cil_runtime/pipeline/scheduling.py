@@ -103,7 +103,7 @@ class Scheduler:
             return Event("unreadable", str(error))
         if size:
             self.zone_set.place(size)
-        return [zone.select(frame, taken, self.keep_pictures) for zone in self.zone_set.stages]
+        return self.zone_set.select(frame, taken, self.keep_pictures)
 
     def _adapted(self, items: Iterable[list[Sampled] | Event], batch_size: int) -> Iterator[Batch[Sampled]]:
         for frames in batched(self._without_events(items), self.zone_set.stages[0].adaptation.batch_size or batch_size):

@@ -12,14 +12,17 @@ from edge_cil_runtime.adapt import create_adaptation
 from edge_cil_runtime.adapt.base import Context
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.events import Event
+from edge_cil_runtime.model.manifest import Manifest
 from edge_cil_runtime.pipeline.counting import CountingStage
 from edge_cil_runtime.pipeline.exclusion import Exclusion
 from edge_cil_runtime.pipeline.layout import LayoutFile, Zones
 from edge_cil_runtime.pipeline.regions import kept_region
+from edge_cil_runtime.pipeline.sampling import Selected
 from edge_cil_runtime.pipeline.totals import Totals
 from edge_cil_runtime.pipeline.zone import ZoneStage
 from edge_cil_runtime.settings import PlasticSettings, StreamSettings
-from edge_cil_runtime.sources.frames import Source
+from edge_cil_runtime.snapshot import Snapshot
+from edge_cil_runtime.sources.frames import Frame, Source
 from edge_cil_runtime.zones import Zone
 
 
@@ -38,9 +41,12 @@ class ZoneSet:
         self._totals, self._emit, self._stop = totals, emit, stop
         self._item_ids, self._announces_states = count(1), False
         self._changes: deque[tuple[Zones, tuple[int, int], Future[None]]] = deque()
+        self._followed: dict[str | None, Manifest] = {}  # the revision whose class names each zone's totals have
         self.live = settings.realtime or source.kind == "camera"
         self.stages = [self._start_zone(*zone) for zone in layout_file.zones().items()]
         totals.count_in([zone.name for zone in self.stages if zone.zone.items])
+        for zone in self.stages:
+            self._follow(zone, zone.model.snapshot)
         if (first := self.stages[0]).name is None and first.zone.roi is None:
             first.region = kept_region(first.model.store, source)
         self.is_placed = not any(zone.zone.roi or zone.zone.line for zone in self.stages)
@@ -59,6 +65,12 @@ class ZoneSet:
             zone.place(size)
         self._set_exclusions()
         self.is_placed = True
+
+    def select(self, frame: Frame, taken: float, keep_picture: bool) -> list[Selected]:
+        selected = [zone.select(frame, taken, keep_picture) for zone in self.stages]
+        for zone, (pinned, _) in zip(self.stages, selected, strict=True):
+            self._follow(zone, pinned.snapshot)
+        return selected
 
     def announce_states(self) -> None:
         self._announces_states = True
@@ -89,6 +101,11 @@ class ZoneSet:
     def close(self) -> None:
         for zone in self.stages:
             zone.adaptation.close()
+
+    def _follow(self, zone: ZoneStage, snapshot: Snapshot) -> None:
+        if zone.zone.items and self._followed.get(zone.name) is not snapshot.manifest:
+            self._followed[zone.name] = snapshot.manifest
+            self._totals.follow(zone.name, snapshot.manifest.classes)
 
     def _set_exclusions(self) -> None:
         views = [zone.view for zone in self.stages]

@@ -50,6 +50,20 @@ def test_each_zone_and_count_has_a_sensor_that_reads_its_value(tmp_path, good_mo
         assert jinja2.Template(config["value_template"]).render() == "None"
 
 
+def test_a_class_that_is_renamed_during_a_run_has_one_counter(tmp_path, good_model):
+    with edge_cil.load(good_model) as model, Mosquitto(tmp_path) as broker, broker.subscribed() as messages:
+        stream = model.stream(played(crowded_pictures(), 7.5), adapt="off", line=(0.5, 0, 0.5, 1))
+        stream.sinks.append(Mqtt(f"{broker.url}/line", stream))
+        for result in stream:
+            if "gear" in result.totals.counts:
+                model.rename("gear", "cog")
+                model.refresh()
+        until(lambda: "offline" in payloads(messages, "status"))
+    assert {"cog": 1} in [one["counts"] for one in payloads(messages, "totals")], "it is sent before the next item"
+    assert payloads(messages, "totals")[-1]["counts"] == {"cog": 2, "fuse": 1}
+    assert "cog count" in sensors(messages) and "gear count" not in sensors(messages)
+
+
 def test_zones_and_cameras_that_have_gone_are_cleared(tmp_path, exported, monkeypatch):
     monkeypatch.setattr(clearing, "QUIET", 0.2)
     with edge_cil.load(exported) as model, Mosquitto(tmp_path) as broker, broker.subscribed() as messages:
