@@ -15,7 +15,7 @@ if [ "$(cat "$TENSORRT_PARTS/installed" 2>/dev/null)" != "$tensorrt_stamp" ]; th
 
     # The bindings of JetPack 6, of JetPack 7 and of the latest release. JetPack 6's Python is the one that all three
     # have builds for. To be imported, they need only empty libraries with the symbols that they link to.
-    for version in 10.3.0 10.16.1.11 11.4.0.106; do
+    for version in 10.3.0 10.16.1.11 11.5.0.63; do
         install_wheels "$EDGE_CIL_TEST_PYTHON310" "$version" "tensorrt-cu12-bindings==$version"
         for library in nvinfer nvonnxparser nvinfer_plugin; do
             name="lib$library.so.${version%%.*}"

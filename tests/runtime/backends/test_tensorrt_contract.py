@@ -73,7 +73,7 @@ def mismatches(names, docstrings, accepts):
     ]
 
 
-@pytest.mark.parametrize("version", ["10.3.0", "10.16.1.11", "11.4.0.106"])
+@pytest.mark.parametrize("version", ["10.3.0", "10.16.1.11", "11.5.0.63"])
 def test_each_tensorrt_name_and_signature_is_real(tensorrt_parts, version):
     wrong = {"Builder.build_engine": None, "Refitter.refit_cuda_engine": ["self", "stream"]}  # so that it can fail
     names = surface(trt) | wrong
