@@ -19,13 +19,14 @@ class FirstFrame:
 
     def __init__(self, frame: np.ndarray) -> None:
         self._frame = self._last = frame
-        # In a corner, a rail and an object can outweigh the belt. So the guess is made again without them.
-        outstanding, _ = _stands_out(frame, bare(frame))
-        self._bare = bare(np.where(outstanding, np.median(frame, axis=(1, 2), keepdims=True), frame))
+        self._bare = bare(frame)
         outstanding, self._variance = _stands_out(frame, self._bare)
-        # Straight rails are cut away first, or an object that touches one would be taken for a part of it.
-        straight = (outstanding.mean(1, keepdims=True) > RAIL) | (outstanding.mean(0) > RAIL)
-        labels, stats = regions(outstanding & ~grown(straight, 3))
+        # An object that touches a straight rail would be taken for a part of it, and the two can outweigh the belt.
+        straight = grown((outstanding.mean(1, keepdims=True) > RAIL) | (outstanding.mean(0) > RAIL), 3)
+        if straight.any():
+            self._bare = bare(np.where(outstanding, np.median(frame, axis=(1, 2), keepdims=True), frame))
+            outstanding, self._variance = _stands_out(frame, self._bare)
+        labels, stats = regions(outstanding & ~straight)
         edges = (stats[:, :2] == 0).sum(1) + (stats[:, :2] + stats[:, 2:4] == labels.shape[::-1]).sum(1)
         rail = (edges > 1) | (stats[:, 2:4] > 0.7 * np.array(labels.shape[::-1])).any(1)
         self._labels = (
