@@ -1,6 +1,7 @@
 """When a network camera sent each frame."""
 
 from collections import deque
+from math import inf
 
 
 class StreamClock:
@@ -42,3 +43,23 @@ class StreamClock:
         if not self._caught_up:  # these frames were buffered while the stream was being opened
             return self._requested
         return self._arrivals[0] if stamp is None or not self._offsets else stamp + self._offsets[0][1]
+
+
+class StallFilter:
+    """Finds the old pictures that arrive in a burst after a stall.
+
+    A frame's `time` is that of its arrival. With such a picture, things would seem to rest during the stall and to
+    jump after it, and a counter would take each for its neighbour.
+    """
+
+    STALL_SECONDS, STALL = 1.0, 4  # a stall lasts this long, and this many times the interval before it
+    BURST_SECONDS = 1.0  # pictures that are still old after this long are from a stream that stays behind
+
+    def __init__(self) -> None:
+        self._last, self._interval, self._burst_end = inf, inf, -inf
+
+    def is_held_back(self, captured: float, now: float) -> bool:
+        if now - self._last > max(self.STALL_SECONDS, self.STALL * self._interval):
+            self._burst_end = now + self.BURST_SECONDS
+        self._last, self._interval = now, abs(now - self._last)
+        return now < self._burst_end and now - captured > self.STALL_SECONDS

@@ -13,6 +13,7 @@ import numpy as np
 from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.events import Event
 from edge_cil_runtime.sources.background import BackgroundReader
+from edge_cil_runtime.sources.clock import StallFilter
 from edge_cil_runtime.sources.frames import Frame, Source
 
 log = logging.getLogger("edge_cil")
@@ -70,9 +71,11 @@ class _Camera:
         index, lost, retry, timeout = 0, False, FIRST_RETRY_SECONDS, self._first_timeout
         try:
             while True:
-                previous = None
+                previous, stalls = None, StallFilter()
                 while numbered := self._take(stop, timeout):
                     number, capture = numbered
+                    if stalls.is_held_back(capture.captured, perf_counter()):
+                        continue
                     if lost:
                         lost, retry = False, FIRST_RETRY_SECONDS
                         yield Event("camera_back", f"camera {self._name} is back")
@@ -98,7 +101,8 @@ class _Camera:
 
     def _take(self, stop: threading.Event, timeout: float) -> tuple[int, Capture] | None:
         try:
-            return self._reader.take(stop, timeout)
+            # If the whole process was stopped, the first wait ends before the reader has had a chance to run.
+            return self._reader.take(stop, 0.9 * timeout) or self._reader.take(stop, 0.1 * timeout)
         except EdgeCilError as error:
             if str(error) != self._last_error:  # each retry would repeat it
                 self._last_error = str(error)

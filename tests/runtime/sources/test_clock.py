@@ -1,6 +1,6 @@
 import pytest
 
-from edge_cil_runtime.sources.clock import StreamClock
+from edge_cil_runtime.sources.clock import StallFilter, StreamClock
 
 PERIOD = 0.04
 
@@ -41,3 +41,24 @@ def test_timestamps_may_start_again():
     clock = StreamClock(requested=99)
     receive(clock, 5000, 100)
     assert receive(clock, 0, 101, waited=False) == 0 and clock.sent(0) == 101
+
+
+def kept(frames):
+    """`frames` holds when each was captured, and when it arrived."""
+    stalls = StallFilter()
+    return [captured for captured, arrived in frames if not stalls.is_held_back(captured, arrived)]
+
+
+def test_old_pictures_that_arrive_in_a_burst_after_a_stall_are_dropped():
+    frames = [(0, 0.1), (0.2, 0.3), (0.4, 3.4), (1.6, 3.41), (3.2, 3.42), (3.4, 3.5)]
+    assert kept(frames) == [0, 0.2, 3.2, 3.4]
+
+
+@pytest.mark.parametrize(("period", "delay"), [(5, 10), (1.1, 1.2), (0.04, 3)])
+def test_a_slow_or_late_camera_loses_no_picture(period, delay):
+    times = [number * period for number in range(20)]
+    assert kept((one, one + delay) for one in times) == times
+
+
+def test_a_stream_that_stays_behind_after_a_stall_goes_on():
+    assert kept((number / 4, number / 4 + 3 * (number > 1)) for number in range(8)) == [0, 0.25, 1.5, 1.75]
