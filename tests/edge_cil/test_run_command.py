@@ -175,7 +175,7 @@ def test_old_records_outlast_a_refused_region_and_give_way_to_new_ones(tmp_path,
     for pace in ("--realtime", "--no-realtime"):
         assert "900,0,90,90" in cli(*arguments, pace, "--roi", "900,0,90,90", status=1).stderr
         assert records.read_text() == "old\n"
-    cli(*arguments)
+    assert "did not take" in cli(*arguments, status=1).stderr
     event, *answers = json_lines(records.read_text())
     assert event["event"] == "broker_lost" and [record["frame"] for record in answers] == list(range(48))
 

@@ -25,7 +25,7 @@ from edge_cil_runtime.pipeline.zone import Reading, ZoneStage
 from edge_cil_runtime.pipeline.zone_set import ZoneSet
 from edge_cil_runtime.results import ItemEvent, Result
 from edge_cil_runtime.settings import PlasticSettings, StreamSettings
-from edge_cil_runtime.sinks.base import Background, Sink
+from edge_cil_runtime.sinks.base import Background, Sink, closed_after
 from edge_cil_runtime.sources.frames import Frame, Region, Source
 from edge_cil_runtime.sources.live import paced
 from edge_cil_runtime.zones import Zone
@@ -232,7 +232,7 @@ class Pipeline:
             self.emit(event)
         for sink in self.sinks:
             self._keep_pictures |= sink.needs_pictures
-            stack.callback(sink.close)
+            stack.enter_context(closed_after(sink))
         stack.callback(self._zone_set.close)
         for model in self.models:
             threading.Thread(target=model.watch, args=(self._stop, self.emit), name="revisions", daemon=True).start()

@@ -1,16 +1,21 @@
 """What a pipeline asks of an output, and a wrapper that keeps a slow one from holding up frames."""
 
+import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from math import inf
 from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
+from edge_cil_runtime.errors import EdgeCilError
 from edge_cil_runtime.events import Emit, Event
 from edge_cil_runtime.results import Result
+
+log = logging.getLogger("edge_cil")
 
 CLOSE_WAIT = 5.0  # seconds for which a stalled sink may hold up the end of a live run
 RECOVERED = 60.0  # seconds without a failure, after which a new one is reported again
@@ -113,3 +118,22 @@ class Background(Sink):
                 self._emit(Event("sink_failed", str(error)))
             return False
         return True
+
+
+@contextmanager
+def closed_after(sink: Sink) -> Iterator[None]:
+    """Close the sink. If the block has failed, the sink's own error is only logged, so that it hides no cause."""
+    cause = None
+    try:
+        yield
+    except Exception as error:
+        cause = error
+        raise
+    finally:
+        try:
+            sink.close()
+        except EdgeCilError as error:
+            if cause is None:
+                raise
+            if error is not cause:
+                log.warning("%s", error)
