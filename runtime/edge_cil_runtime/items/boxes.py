@@ -14,7 +14,7 @@ def extent(boxes: np.ndarray) -> np.ndarray:
 
 
 def centre(box: np.ndarray) -> np.ndarray:
-    return (box[:2] + box[2:]) / 2
+    return (box[..., :2] + box[..., 2:]) / 2
 
 
 def moved(box: np.ndarray, shift: np.ndarray) -> np.ndarray:

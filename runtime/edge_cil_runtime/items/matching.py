@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edge_cil_runtime.found import FoundObject
-from edge_cil_runtime.items.boxes import cut_sides, displacement, extent, moved
+from edge_cil_runtime.items.boxes import centre, cut_sides, displacement, extent, moved
 from edge_cil_runtime.sources.opencv import opencv
 
 GATE = 1.1  # the highest cost of a match; an error of the object's own size costs 1
@@ -109,7 +109,7 @@ def _costs(
 
 def _is_outside(boxes: np.ndarray, step: np.ndarray, size: np.ndarray) -> np.ndarray:
     """Tell for each box whether this step takes its centre out of the zone."""
-    centres = (boxes[..., :2] + boxes[..., 2:]) / 2 + step
+    centres = centre(boxes) + step
     return ((centres < 0) | (centres > size)).any(-1)
 
 
